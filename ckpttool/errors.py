@@ -1,0 +1,41 @@
+"""The errors that ckpt raises on purpose. Each message gives the file, the cause and what to do."""
+
+import difflib
+from collections.abc import Iterable
+from os import PathLike
+
+
+class CkptError(Exception):
+    """Base of ckpt's errors."""
+
+
+class InputError(CkptError):
+    """Bad usage or unreadable input. Nothing was changed."""
+
+
+class WorkError(CkptError):
+    """A failure while working, such as a full disk. The last good save is intact."""
+
+
+class DamageError(InputError):
+    """Something is wrong with a stored file. `code` names the kind of damage, for programs."""
+
+    def __init__(
+        self,
+        path: str | PathLike[str],
+        code: str,
+        cause: str,
+        remedy: str = "Restore it from a backup, or copy it again from where it came.",
+    ) -> None:
+        super().__init__(f"{path}: {cause}. {remedy}")
+        self.path = path
+        self.code = code
+        self.cause = cause
+        self.remedy = remedy
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the choice nearest to `word`, or all of them."""
+    choices = list(choices)
+    nearest = difflib.get_close_matches(word, choices, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."

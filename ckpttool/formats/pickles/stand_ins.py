@@ -1,0 +1,130 @@
+"""What stands in for the few globals that a data pickle may name. The named objects are never imported or called."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ckpttool import limits
+from ckpttool.errors import DamageError
+from ckpttool.formats.pickles.payloads import BytesAsText, LongBytes, LongText, loaded
+from ckpttool.tensor import Array, DType, Shape, Tensor
+
+_PLAIN_DTYPE = re.compile(r"b1|[iu][1248]|f[248]|c(8|16)|[SU]\d{1,4}")
+
+
+@dataclass
+class DTypeStandIn:
+    dtype: DType
+
+    def set_state(self, state: tuple[Any, ...]) -> None:
+        self.dtype = self.dtype.newbyteorder(state[1])
+
+
+@dataclass
+class ArrayStandIn:
+    """NumPy pickles an array in two moves: an empty one first, its contents later."""
+
+    tensor: Tensor | None = None
+
+    def set_state(self, state: tuple[Any, ...]) -> None:
+        _version, shape, dtype, is_fortran, data = state
+        self.tensor = _from_buffer(data, dtype, shape, "F" if is_fortran else "C")
+
+
+def checked_key(key: Any) -> Any:
+    """Admit as a dict key or set member only what is cheap to hash: nested tuples can overflow the C stack."""
+    key = loaded(key)
+    if isinstance(key, tuple) and any(isinstance(item, tuple) for item in key):
+        raise ValueError("a key is a nested tuple")
+    return key
+
+
+def _dtype(code: str, *_flags: object) -> DTypeStandIn:
+    if not _PLAIN_DTYPE.fullmatch(code):
+        raise ValueError(f"an array holds the type {code!r}, not plain numbers")
+    return DTypeStandIn(np.dtype(code))
+
+
+def _scalar(dtype: DTypeStandIn, data: Any) -> Any:
+    if dtype.dtype.itemsize == 0:
+        return dtype.dtype.type()
+    [value] = np.frombuffer(loaded(data), dtype.dtype)  # type: ignore[call-overload]
+    return value
+
+
+def _from_buffer(data: Any, dtype: DTypeStandIn, shape: Shape, order: str, axes: Shape | None = None) -> Tensor:
+    if len(shape) > limits.RANK or not all(type(side) is int and side >= 0 for side in shape):
+        raise ValueError(f"an array's shape is not a list of at most {limits.RANK} sizes")
+    if math.prod(side or 1 for side in shape) >= 2**48:
+        raise ValueError("an array's shape is impossibly large")
+    shape = tuple(shape)
+    if order == "F":
+        shape, axes = shape[::-1], tuple(range(len(shape)))[::-1]
+    stored = _row_major(data, dtype.dtype, shape).astype(dtype.dtype.newbyteorder("="))
+    if axes is None:
+        return stored
+    if sorted(axes) != list(range(len(shape))):
+        raise ValueError("an array's axes do not match its shape")
+    return Tensor.deferred(stored.dtype, tuple(shape[axis] for axis in axes), lambda: stored.read().transpose(axes))
+
+
+def _row_major(data: Any, dtype: DType, shape: Shape) -> Tensor:
+    nbytes = math.prod(shape) * dtype.itemsize
+    if isinstance(data, LongBytes) and data.length == nbytes and dtype.kind not in "SU":
+        return data.source.tensor(data.offset, dtype, shape)
+    if isinstance(data, BytesAsText) and nbytes <= data.length <= 2 * nbytes:
+        return Tensor.deferred(dtype, shape, lambda: _decoded(data, dtype, shape))
+    data = loaded(data)
+    if isinstance(data, bytes) and len(data) == nbytes:
+        return Tensor.deferred(dtype, shape, lambda: np.frombuffer(data, dtype))
+    raise ValueError(f"an array's bytes do not match its shape {shape}")
+
+
+def _decoded(data: BytesAsText, dtype: DType, shape: Shape) -> Array:
+    try:
+        return np.frombuffer(data.read(), dtype).reshape(shape)
+    except ValueError as error:
+        raise DamageError(data.source.path, "malformed", f"the array at byte {data.offset:,} is damaged") from error
+
+
+def _encode(text: str | LongText, encoding: str) -> bytes | BytesAsText:
+    if encoding != "latin1":
+        raise ValueError(f"bytes are stored as {encoding!r} text")
+    return BytesAsText(text.source, text.offset, text.length) if isinstance(text, LongText) else text.encode("latin-1")
+
+
+def _bytes(data: Any = b"") -> Any:
+    if not isinstance(data, bytes | LongBytes | BytesAsText):
+        raise ValueError("bytes are made from something else")
+    return data
+
+
+def _set(items: Any = ()) -> set[Any]:
+    return set(map(checked_key, items))
+
+
+def _ordered_dict(pairs: Any = ()) -> dict[Any, Any]:
+    return {checked_key(key): value for key, value in pairs}
+
+
+def _never_called(*_arguments: object) -> None:
+    raise ValueError("numpy.ndarray is called")
+
+
+STAND_INS: dict[str, Callable[..., Any]] = {
+    "numpy.dtype": _dtype,
+    "numpy.ndarray": _never_called,
+    "collections.OrderedDict": _ordered_dict,
+    "_codecs.encode": _encode,
+}
+for _core in ("numpy.core", "numpy._core"):
+    STAND_INS[f"{_core}.multiarray._reconstruct"] = lambda *_arguments: ArrayStandIn()
+    STAND_INS[f"{_core}.multiarray.scalar"] = _scalar
+    STAND_INS[f"{_core}.numeric._frombuffer"] = _from_buffer
+for _builtins in ("builtins", "__builtin__"):
+    STAND_INS[f"{_builtins}.bytes"] = STAND_INS[f"{_builtins}.bytearray"] = _bytes
+    STAND_INS[f"{_builtins}.set"] = STAND_INS[f"{_builtins}.frozenset"] = _set

@@ -1,0 +1,108 @@
+"""A streaming pickler for plain data and tensors.
+
+`pickle.dumps` will not do: it needs every array in memory, and under NumPy 2 it names `numpy._core`,
+which DeepFaceLab's NumPy 1.19 lacks. Frames and the memo are optional in protocol 4, and left out.
+"""
+
+import pickle
+import struct
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ckpttool.formats.pickles.rows import pickled_rows
+from ckpttool.formats.sink import Sink
+from ckpttool.table import Table
+from ckpttool.tensor import DType, Tensor, raw_bytes
+
+_Pieces: TypeAlias = Iterator[bytes | memoryview]
+
+
+def write_pickle(value: Any, sink: Sink) -> None:
+    """Write `value`, with each `Tensor` as an array and each `Table` as a list of lists."""
+    sink.write(pickle.PROTO + b"\x04")
+    for piece in _pickled(value):
+        sink.write(piece)
+    sink.write(pickle.STOP)
+
+
+def _pickled(value: Any) -> _Pieces:
+    match value:
+        case Tensor():
+            yield from _array(value)
+        case np.ndarray():
+            yield from _array(Tensor.of(value))
+        case np.generic():  # before float and str, of which NumPy's scalars are subclasses
+            yield _global("numpy.core.multiarray", "scalar")
+            yield from _dtype(value.dtype)
+            yield from _pickled(value.tobytes()[: value.dtype.itemsize])
+            yield pickle.TUPLE2 + pickle.REDUCE
+        case Table():
+            yield pickle.EMPTY_LIST
+            yield from pickled_rows(value)
+        case None:
+            yield pickle.NONE
+        case bool():
+            yield pickle.NEWTRUE if value else pickle.NEWFALSE
+        case int() if -(2**31) <= value < 2**31:
+            yield pickle.BININT + struct.pack("<i", value)
+        case int():
+            digits = value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
+            yield pickle.LONG4 + struct.pack("<i", len(digits)) + digits
+        case float():
+            yield pickle.BINFLOAT + struct.pack(">d", value)
+        case str():
+            text = value.encode("utf-8", "surrogatepass")
+            yield pickle.BINUNICODE + struct.pack("<I", len(text)) + text
+        case bytes():
+            yield _bytes_header(len(value)) + value
+        case tuple():
+            yield from _marked(b"", value, pickle.TUPLE)
+        case list():
+            yield from _marked(pickle.EMPTY_LIST, value, pickle.APPENDS)
+        case set():
+            yield from _marked(pickle.EMPTY_SET, sorted(value, key=repr), pickle.ADDITEMS)
+        case dict():
+            yield from _marked(pickle.EMPTY_DICT, (item for pair in value.items() for item in pair), pickle.SETITEMS)
+        case _:
+            raise TypeError(f"a checkpoint cannot hold a {type(value).__name__}")
+
+
+def _marked(opening: bytes, items: Iterable[Any], closing: bytes) -> _Pieces:
+    yield opening + pickle.MARK
+    for item in items:
+        yield from _pickled(item)
+    yield closing
+
+
+def _array(tensor: Tensor) -> _Pieces:
+    yield _global("numpy.core.multiarray", "_reconstruct") + _global("numpy", "ndarray")
+    yield from _pickled((0,))
+    yield from _pickled(b"b")
+    yield pickle.TUPLE3 + pickle.REDUCE + pickle.MARK
+    yield from _pickled(1)
+    yield from _pickled(tuple(map(int, tensor.shape)))
+    yield from _dtype(tensor.dtype)
+    yield pickle.NEWFALSE + _bytes_header(tensor.nbytes)
+    yield from map(raw_bytes, tensor.chunks())
+    yield pickle.TUPLE + pickle.BUILD
+
+
+def _dtype(dtype: DType) -> _Pieces:
+    _class, arguments, state = dtype.__reduce__()  # type: ignore[misc,str-unpack]
+    yield _global("numpy", "dtype")
+    yield from _pickled(arguments)
+    yield pickle.REDUCE
+    yield from _pickled(state)
+    yield pickle.BUILD
+
+
+def _global(module: str, name: str) -> bytes:
+    return pickle.GLOBAL + f"{module}\n{name}\n".encode()
+
+
+def _bytes_header(length: int) -> bytes:
+    if length < 2**32:
+        return pickle.BINBYTES + struct.pack("<I", length)
+    return pickle.BINBYTES8 + struct.pack("<Q", length)

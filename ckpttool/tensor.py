@@ -1,0 +1,79 @@
+"""A tensor that knows its dtype and shape at once, and yields its values only when asked."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+# Small enough to stay in the processor's cache from reading through hashing to writing.
+CHUNK_BYTES = 1 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """`chunks()` yields the values as flat, contiguous arrays of `dtype`, in row-major order."""
+
+    dtype: DType
+    shape: Shape
+    chunks: Callable[[], Iterable[Array]] = field(repr=False)
+
+    @classmethod
+    def of(cls, values: Any) -> "Tensor":
+        """Wrap an array, or anything that NumPy turns into one."""
+        array = np.asarray(values)
+        return cls.deferred(array.dtype.newbyteorder("="), array.shape, lambda: array)
+
+    @classmethod
+    def deferred(cls, dtype: DType, shape: Shape, compute: Callable[[], Any]) -> "Tensor":
+        """A tensor whose values `compute` gives, anew for each reading."""
+
+        def chunks() -> Iterator[Array]:
+            flat = np.ascontiguousarray(compute(), dtype).reshape(-1)
+            step = max(1, CHUNK_BYTES // max(1, dtype.itemsize))
+            for start in range(0, flat.size, step):
+                yield flat[start : start + step]
+
+        return cls(dtype, shape, chunks)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_float(self) -> bool:
+        # NumPy does not count ml_dtypes' bfloat16 and float8 among its floating types.
+        return "float" in self.dtype.name
+
+    def read(self) -> Array:
+        """All the values, as a new array."""
+        flat = np.empty(self.size, self.dtype)
+        filled = 0
+        for chunk in self.chunks():
+            flat[filled : filled + chunk.size] = chunk
+            filled += chunk.size
+        return flat.reshape(self.shape)
+
+    def map(self, function: Callable[[Array], Array], dtype: DType | None = None) -> "Tensor":
+        """The tensor with `function` applied to each chunk as it is read."""
+        return Tensor(self.dtype if dtype is None else dtype, self.shape, lambda: map(function, self.chunks()))
+
+    def astype(self, dtype: DType) -> "Tensor":
+        return self if dtype == self.dtype else self.map(lambda chunk: chunk.astype(dtype), dtype)
+
+    def reshape(self, shape: Shape) -> "Tensor":
+        return replace(self, shape=shape)
+
+
+def raw_bytes(chunk: Array) -> memoryview:
+    """A chunk's bytes without a copy. Goes through uint8 because bfloat16 has no buffer format."""
+    return chunk.view(np.uint8).data
