@@ -1,0 +1,54 @@
+"""Which samples an iteration gets.
+
+The samples form one endless sequence of passes, and every pass has a generator of its own. So any place in
+the sequence can be looked up directly, and a resumed run needs neither saved state nor a replay.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ckpttool import seeding
+from ckpttool.tensor import Array
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """With `in_order_from`, nothing is shuffled and that iteration gets the first samples."""
+
+    seed: int
+    batch_size: int
+    in_order_from: int | None = None
+
+    def indices(self, count: int, iteration: int, stream: str) -> Array:
+        """A batch from passes over `count` samples. Each `stream` is shuffled in its own way."""
+        if self.in_order_from is not None:
+            return self._places(iteration - self.in_order_from) % count
+        return self._shuffled(count, self._places(iteration), stream)
+
+    def balanced_indices(self, groups: Sequence[Array], iteration: int, stream: str) -> Array:
+        """A batch from passes over `groups`, a partition of the samples, that take one member from each."""
+        if self.in_order_from is not None:
+            return self.indices(sum(map(len, groups)), iteration, stream)
+        places = self._places(iteration)
+        chosen = self._shuffled(len(groups), places, stream, "groups")
+        # A pass visits a group once, so the pass's number is the place in that group's own sequence.
+        visits = places // len(groups)
+        indices = np.empty_like(places)
+        for group in np.unique(chosen).tolist():
+            members, slots = groups[group], chosen == group
+            indices[slots] = members[self._shuffled(len(members), visits[slots], stream, "group", group)]
+        return indices
+
+    def _places(self, iteration: int) -> Array:
+        return iteration * self.batch_size + np.arange(self.batch_size, dtype=np.int64)
+
+    def _shuffled(self, count: int, places: Array, *purpose: str | int) -> Array:
+        """What stands at `places` in endless shuffled passes over range(count)."""
+        passes, offsets = np.divmod(places, count)
+        indices = np.empty_like(places)
+        for number in np.unique(passes).tolist():
+            order = seeding.generator(self.seed, "order", *purpose, number).permutation(count)
+            indices[passes == number] = order[offsets[passes == number]]
+        return indices

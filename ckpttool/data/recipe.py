@@ -1,0 +1,23 @@
+"""How a model wants its faces prepared."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """The random changes made to one side's faces."""
+
+    warp: bool
+    flip: bool
+    scale: float = 0.15  # faces are zoomed by up to 1 + scale, in or out
+    uniform_yaw: bool = False
+    color_transfer: str = "none"  # or rct, lct, mkl, idt, sot: towards a face of the other side
+    hsv_power: float = 0.0
+
+
+@dataclass(frozen=True)
+class FaceRecipe:
+    resolution: int
+    face_type: str  # h, mf, f, wf or head
+    src: Augmentation
+    dst: Augmentation
