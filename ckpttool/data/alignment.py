@@ -1,0 +1,89 @@
+"""Cutting the crop that a model wants out of a stored face."""
+
+import math
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from ckpttool.data.face import Face, FaceType
+from ckpttool.tensor import Array
+
+# The values of a model's face_type option.
+FACE_TYPE_OPTIONS = {
+    "h": FaceType.HALF_FACE,
+    "mf": FaceType.MIDFULL_FACE,
+    "f": FaceType.FULL_FACE,
+    "wf": FaceType.WHOLE_FACE,
+    "head": FaceType.HEAD,
+}
+
+# Where the brows, nose, eyes and mouth corners of an average face lie, by landmark.
+TEMPLATE = {
+    17: (0.000213256, 0.106454), 18: (0.0752622, 0.038915), 19: (0.18113, 0.0187482), 20: (0.29077, 0.0344891),
+    21: (0.393397, 0.0773906), 22: (0.586856, 0.0773906), 23: (0.689483, 0.0344891), 24: (0.799124, 0.0187482),
+    25: (0.904991, 0.038915), 26: (0.98004, 0.106454), 27: (0.490127, 0.203352), 28: (0.490127, 0.307009),
+    29: (0.490127, 0.409805), 30: (0.490127, 0.515625), 31: (0.36688, 0.587326), 32: (0.426036, 0.609345),
+    33: (0.490127, 0.628106), 34: (0.554217, 0.609345), 35: (0.613373, 0.587326), 36: (0.121737, 0.216423),
+    37: (0.187122, 0.178758), 38: (0.265825, 0.179852), 39: (0.334606, 0.231733), 40: (0.260918, 0.245099),
+    41: (0.182743, 0.244077), 42: (0.645647, 0.231733), 43: (0.714428, 0.179852), 44: (0.793132, 0.178758),
+    45: (0.858516, 0.216423), 46: (0.79751, 0.244077), 47: (0.719335, 0.245099), 48: (0.254149, 0.780233),
+    54: (0.726104, 0.780233),
+}  # fmt: skip
+
+# The padding around the template's unit square, and the height of the crop's centre in it.
+_FRAMING = {
+    FaceType.HALF_FACE: (0.0, 0.5),
+    FaceType.MIDFULL_FACE: (0.0675, 0.5),
+    FaceType.FULL_FACE: (0.2109375, 0.5),
+    FaceType.WHOLE_FACE: (0.40, 0.43),
+    FaceType.HEAD: (0.70, 0.0),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Crop:
+    """Takes a face's picture and masks to `resolution`. Without a `matrix` the whole picture is kept."""
+
+    resolution: int
+    matrix: Array | None
+
+    @classmethod
+    def of(cls, face: Face, face_type: FaceType, resolution: int) -> "Crop":
+        matrix = None if face.face_type is face_type else crop_matrix(face.landmarks, face_type, resolution)
+        return cls(resolution, matrix)
+
+    def picture(self, picture: Array) -> Array:
+        return self._apply(picture, cv2.INTER_CUBIC, cv2.BORDER_REPLICATE)
+
+    def mask(self, mask: Array) -> Array:
+        return self._apply(mask, cv2.INTER_LINEAR, cv2.BORDER_CONSTANT)
+
+    def _apply(self, values: Array, interpolation: int, border: int) -> Array:
+        size = (self.resolution, self.resolution)
+        if self.matrix is None:
+            return cv2.resize(values, size, interpolation=interpolation)
+        return cv2.warpAffine(values, self.matrix, size, flags=interpolation, borderMode=border)
+
+
+def crop_matrix(landmarks: Array, face_type: FaceType, resolution: int) -> Array:
+    """The 2 × 3 map from a picture's pixels to those of the crop."""
+    # With points as complex numbers, a rotation with a scale is one factor and fitting it is linear regression.
+    points = landmarks @ np.array([1, 1j])
+    found, wanted = points[list(TEMPLATE)], np.array([complex(*point) for point in TEMPLATE.values()])
+    centred = found - found.mean()
+    factor = np.vdot(centred, wanted) / np.vdot(centred, centred)
+    shift = wanted.mean() - factor * found.mean()
+
+    padding, centre_y = _FRAMING[face_type]
+    centre_x = 0.5 + (_skull_offset((factor * points + shift).real) if face_type is FaceType.HEAD else 0)
+    half_side = 0.5 + math.sqrt(2) * padding
+    zoom = resolution / (2 * half_side)
+    factor, shift = zoom * factor, zoom * (shift + complex(half_side - centre_x, half_side - centre_y))
+    return np.array([[factor.real, -factor.imag, shift.real], [factor.imag, factor.real, shift.imag]])
+
+
+def _skull_offset(x: Array) -> float:
+    """How far the middle of a turned head lies to the side of its face, judged by the temples and the nose."""
+    turn = float(x[:3].sum() + x[14:17].sum() - 2 * x[27:30].sum()) / 3
+    return turn * abs(math.tanh(2 * turn)) / 2
