@@ -1,0 +1,83 @@
+"""Changes of colour. Pictures are float32 BGR, and a transfer makes one's colours resemble a reference's."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import cv2
+import numpy as np
+
+from ckpttool.data.color_transport import iterative_transfer, sliced_transfer
+from ckpttool.tensor import Array
+
+Transfer: TypeAlias = Callable[[Array, Array], Array]
+RandomTransfer: TypeAlias = Callable[[Array, Array, np.random.Generator], Array]
+
+_LEAST_EIGENVALUE = 2.2e-16
+_LEAST_DEVIATION = 1e-6
+
+
+def shift_hsv(picture: Array, power: float, random: np.random.Generator) -> Array:
+    """Turn the hue by up to 180·power degrees, and move saturation and value by up to power/2."""
+    reach = max(1, int(180 * power))
+    hue, saturation, value = np.moveaxis(cv2.cvtColor(picture, cv2.COLOR_BGR2HSV), -1, 0)
+    shifted = (
+        (hue + int(random.integers(-reach, reach, endpoint=True))) % 360,
+        np.clip(saturation + power * (random.random() - 0.5), 0, 1),
+        np.clip(value + power * (random.random() - 0.5), 0, 1),
+    )
+    result: Array = cv2.cvtColor(cv2.merge(shifted), cv2.COLOR_HSV2BGR)
+    return result
+
+
+def transfer_colors(mode: str, picture: Array, reference: Array, random: np.random.Generator) -> Array:
+    """`picture` in the colours of `reference`, which has the same size."""
+    if mode in RANDOM_TRANSFERS:
+        return RANDOM_TRANSFERS[mode](picture, reference, random).clip(0, 1)
+    return TRANSFERS[mode](picture, reference).clip(0, 1)
+
+
+def _reinhard(picture: Array, reference: Array) -> Array:
+    """Match the mean and deviation of each Lab channel."""
+    lab = cv2.cvtColor(picture, cv2.COLOR_BGR2Lab)
+    mean, covariance = _moments(lab)
+    wanted_mean, wanted = _moments(cv2.cvtColor(reference, cv2.COLOR_BGR2Lab))
+    gain = np.sqrt(wanted.diagonal()) / np.sqrt(covariance.diagonal()).clip(_LEAST_DEVIATION)
+    lab = _mapped(lab, mean, np.diag(gain), wanted_mean).clip((0, -127, -127), (100, 127, 127))
+    return cv2.cvtColor(lab.astype(np.float32), cv2.COLOR_Lab2BGR)
+
+
+def _linear(picture: Array, reference: Array) -> Array:
+    """Whiten the colours, then give them the reference's covariance."""
+    (mean, covariance), (wanted_mean, wanted) = _moments(picture), _moments(reference)
+    ridge = 1e-5 * np.eye(3)
+    return _mapped(picture, mean, _power(wanted + ridge, 0.5) @ _power(covariance + ridge, -0.5), wanted_mean)
+
+
+def _monge_kantorovich(picture: Array, reference: Array) -> Array:
+    """Of all linear maps to the reference's covariance, the one that moves the colours least."""
+    (mean, covariance), (wanted_mean, wanted) = _moments(picture), _moments(reference)
+    root, inverse_root = _power(covariance, 0.5), _power(covariance, -0.5)
+    # No floor here: on a grey or flat picture, the inverse roots on either side would blow it up.
+    middle = _power(root @ wanted @ root, 0.5, least=0)
+    return _mapped(picture, mean, inverse_root @ middle @ inverse_root, wanted_mean)
+
+
+def _moments(picture: Array) -> tuple[Array, Array]:
+    channels = picture.reshape(-1, 3).T.astype(np.float64, order="C")
+    return channels.mean(axis=1), np.cov(channels, bias=True)
+
+
+def _power(covariance: Array, exponent: float, least: float = _LEAST_EIGENVALUE) -> Array:
+    values, vectors = np.linalg.eigh(covariance)
+    result: Array = vectors * values.clip(least) ** exponent @ vectors.T
+    return result
+
+
+def _mapped(picture: Array, mean: Array, matrix: Array, new_mean: Array) -> Array:
+    """matrix·(colour − mean) + new_mean, in float64 because a nearly grey picture makes the matrix huge."""
+    affine = np.column_stack([matrix, new_mean - matrix @ mean])
+    return cv2.transform(picture.astype(np.float64), affine).astype(np.float32)
+
+
+TRANSFERS: dict[str, Transfer] = {"rct": _reinhard, "lct": _linear, "mkl": _monge_kantorovich}
+RANDOM_TRANSFERS: dict[str, RandomTransfer] = {"idt": iterative_transfer, "sot": sliced_transfer}

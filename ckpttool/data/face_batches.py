@@ -1,0 +1,108 @@
+"""Batches for the models that swap faces: augmented src and dst samples with their masks."""
+
+import os
+from collections.abc import Collection
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from ckpttool import seeding
+from ckpttool.data import color, masks
+from ckpttool.data.alignment import FACE_TYPE_OPTIONS, Crop
+from ckpttool.data.batches import Batch
+from ckpttool.data.face import Face
+from ckpttool.data.faceset import Faceset
+from ckpttool.data.geometry import Placement, Warp
+from ckpttool.data.order import Sampling
+from ckpttool.data.recipe import Augmentation, FaceRecipe
+from ckpttool.errors import InputError, suggest
+from ckpttool.tensor import Array
+
+_Sample = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class _Side:
+    name: str
+    faceset: Faceset
+    opposite: Faceset
+    augmentation: Augmentation
+
+
+class FaceBatches:
+    """Gives `warped_src`, `target_src`, `mask_src`, `eyes_mouth_src` and the same for `dst`, channel-last."""
+
+    def __init__(self, src_faceset: Faceset, dst_faceset: Faceset, recipe: FaceRecipe, sampling: Sampling) -> None:
+        _require_choice("face_type", recipe.face_type, FACE_TYPE_OPTIONS)
+        for augmentation in (recipe.src, recipe.dst):
+            _require_choice("ct_mode", augmentation.color_transfer, ["none", *color.TRANSFERS, *color.RANDOM_TRANSFERS])
+        self._resolution = recipe.resolution
+        self._face_type = FACE_TYPE_OPTIONS[recipe.face_type]
+        self._sampling = sampling
+        self._sides = (
+            _Side("src", src_faceset, dst_faceset, recipe.src),
+            _Side("dst", dst_faceset, src_faceset, recipe.dst),
+        )
+
+    def batch(self, iteration: int) -> Batch:
+        # OpenCV and NumPy release the GIL, and each sample has its own generator, so threads change no bit.
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            pending = {side.name: self._submit(pool, side, iteration) for side in self._sides}
+        return {
+            f"{kind}_{name}": np.stack([sample.result()[kind] for sample in samples])
+            for name, samples in pending.items()
+            for kind in samples[0].result()
+        }
+
+    def _submit(self, pool: Executor, side: _Side, iteration: int) -> list[Future[_Sample]]:
+        if side.augmentation.uniform_yaw:
+            indices = self._sampling.balanced_indices(side.faceset.yaw_groups, iteration, side.name)
+        else:
+            indices = self._sampling.indices(len(side.faceset), iteration, side.name)
+        references = self._sampling.indices(len(side.opposite), iteration, f"{side.name} colors")
+        return [
+            pool.submit(
+                self._sample,
+                side.faceset.faces[index],
+                side.opposite.faces[reference],
+                side.augmentation,
+                seeding.generator(self._sampling.seed, "augmentation", side.name, iteration, slot),
+            )
+            for slot, (index, reference) in enumerate(zip(indices, references, strict=True))
+        ]
+
+    def _sample(self, face: Face, reference: Face, augmentation: Augmentation, random: np.random.Generator) -> _Sample:
+        crop = Crop.of(face, self._face_type, self._resolution)
+        placement = Placement.draw(random, self._resolution, scale=augmentation.scale, flip=augmentation.flip)
+
+        warped, target = self._recolored(crop.picture(face.picture()), reference, augmentation.color_transfer, random)
+        if augmentation.hsv_power:
+            warped = color.shift_hsv(warped, augmentation.hsv_power, random)
+        if augmentation.warp:
+            warped = Warp.draw(random, self._resolution).picture(warped)
+
+        mask = masks.face_mask(face)
+        eyes_mouth = placement.mask(crop.mask(masks.eyes_mouth_mask(face, mask)))
+        return {
+            "warped": placement.picture(warped).clip(0, 1),
+            "target": placement.picture(target).clip(0, 1),
+            "mask": placement.mask(crop.mask(mask))[..., None],
+            "eyes_mouth": eyes_mouth[..., None] / (eyes_mouth.max() or 1),
+        }
+
+    def _recolored(
+        self, picture: Array, reference: Face, mode: str, random: np.random.Generator
+    ) -> tuple[Array, Array]:
+        """The picture for the input and for the target. A random mode draws for each on its own."""
+        if mode == "none":
+            return picture, picture
+        colors = cv2.resize(reference.picture(), (self._resolution, self._resolution))
+        first = color.transfer_colors(mode, picture, colors, random)
+        return first, color.transfer_colors(mode, picture, colors, random) if mode in color.RANDOM_TRANSFERS else first
+
+
+def _require_choice(option: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise InputError(f"The option {option} cannot be {value!r}. {suggest(str(value), choices)}")
