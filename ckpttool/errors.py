@@ -1,7 +1,8 @@
 """The errors that ckpt raises on purpose. Each message gives the file, the cause and what to do."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from os import PathLike
 
 
@@ -39,3 +40,14 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     choices = list(choices)
     nearest = difflib.get_close_matches(word, choices, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."
+
+
+@contextmanager
+def concerning(path: str | PathLike[str]) -> Iterator[None]:
+    """Put the file's name in front of a refusal from code that knows no files."""
+    try:
+        yield
+    except DamageError:
+        raise
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error

@@ -77,3 +77,15 @@ class Tensor:
 def raw_bytes(chunk: Array) -> memoryview:
     """A chunk's bytes without a copy. Goes through uint8 because bfloat16 has no buffer format."""
     return chunk.view(np.uint8).data
+
+
+def in_memory(value: Any) -> Any:
+    """`value`, with every tensor in it read now."""
+    match value:
+        case Tensor():
+            return Tensor.of(value.read())
+        case dict():
+            return {key: in_memory(item) for key, item in value.items()}
+        case list() | tuple():
+            return type(value)(map(in_memory, value))
+    return value

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ckpttool.errors import InputError
+from ckpttool.errors import DamageError, InputError
 from ckpttool.tensor import CHUNK_BYTES, Array, DType, Shape, Tensor
 
 
@@ -65,7 +65,8 @@ class Source:
             raise self._changed()
 
     def _changed(self) -> InputError:
-        return InputError(f"{self.path}: the file changed while it was read. Let its writer finish, then try again.")
+        remedy = "Let its writer finish, then try again."
+        return DamageError(self.path, "changed", "the file changed while it was read", remedy)
 
 
 @contextmanager

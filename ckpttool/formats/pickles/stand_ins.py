@@ -1,7 +1,6 @@
 """What stands in for the few globals that a data pickle may name. The named objects are never imported or called."""
 
 import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +9,9 @@ import numpy as np
 
 from ckpttool import limits
 from ckpttool.errors import DamageError
+from ckpttool.formats.dtypes import plain_dtype
 from ckpttool.formats.pickles.payloads import BytesAsText, LongBytes, LongText, loaded
 from ckpttool.tensor import Array, DType, Shape, Tensor
-
-_PLAIN_DTYPE = re.compile(r"b1|[iu][1248]|f[248]|c(8|16)|[SU]\d{1,4}")
 
 
 @dataclass
@@ -44,9 +42,7 @@ def checked_key(key: Any) -> Any:
 
 
 def _dtype(code: str, *_flags: object) -> DTypeStandIn:
-    if not _PLAIN_DTYPE.fullmatch(code):
-        raise ValueError(f"an array holds the type {code!r}, not plain numbers")
-    return DTypeStandIn(np.dtype(code))
+    return DTypeStandIn(plain_dtype(code))
 
 
 def _scalar(dtype: DTypeStandIn, data: Any) -> Any:

@@ -90,7 +90,7 @@ def _array(tensor: Tensor) -> _Pieces:
 
 
 def _dtype(dtype: DType) -> _Pieces:
-    _class, arguments, state = dtype.__reduce__()  # type: ignore[misc,str-unpack]
+    _class, arguments, state = dtype.__reduce__()  # type: ignore[str-unpack]
     yield _global("numpy", "dtype")
     yield from _pickled(arguments)
     yield pickle.REDUCE

@@ -1,0 +1,84 @@
+"""The one in-memory form of everything that ckpt reads and writes."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+from ckpttool.table import Table
+from ckpttool.tensor import Tensor
+
+Role: TypeAlias = Literal["weights", "optimizer"]
+
+STEP_KEY = "iters:0"
+
+
+@dataclass(frozen=True)
+class Part:
+    """One network, or one optimizer's state: tensors by key, in order. `path` is the file it was read from."""
+
+    name: str
+    tensors: dict[str, Tensor]
+    role: Role = "weights"
+    path: Path | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(tensor.size for tensor in self.tensors.values())
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    @property
+    def step(self) -> int | None:
+        """How many steps an optimizer has taken."""
+        counter = self.tensors.get(STEP_KEY)
+        if counter is None or counter.size != 1 or counter.dtype.kind not in "iuf":
+            return None
+        value = counter.read().item()
+        return int(value) if abs(value) < 2**63 else None
+
+    def map(self, function: Callable[[str, Tensor], Tensor]) -> "Part":
+        """The part with `function(key, tensor)` in place of each tensor."""
+        return replace(self, tensors={key: function(key, tensor) for key, tensor in self.tensors.items()})
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model's whole state, or just some tensors. What is unknown is None."""
+
+    parts: dict[str, Part]
+    name: str | None = None
+    family: str | None = None
+    iteration: int | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    loss_history: Table = field(default_factory=Table)
+    seed: int | None = None
+    previews: Any = None
+    """The batch of training pictures from which DeepFaceLab draws its preview."""
+    extras: dict[Any, Any] = field(default_factory=dict)
+    """Whatever else stood in `data.dat`; forks add keys of their own."""
+    metadata: dict[str, str] = field(default_factory=dict)
+    """Other programs' safetensors metadata."""
+
+    @property
+    def parameters(self) -> int:
+        return sum(part.size for part in self.parts.values() if part.role == "weights")
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts.values())
+
+    @property
+    def is_lone_part(self) -> bool:
+        """Whether this is the content of one weight file, and no model."""
+        return self.family is None and len(self.parts) == 1
+
+    def with_parts(self, parts: Iterable[Part]) -> "Checkpoint":
+        return replace(self, parts={part.name: part for part in parts})
+
+    def map(self, function: Callable[[Part, str, Tensor], Tensor]) -> "Checkpoint":
+        """The checkpoint with `function(part, key, tensor)` in place of each tensor."""
+        return self.with_parts(part.map(partial(function, part)) for part in self.parts.values())

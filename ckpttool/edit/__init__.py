@@ -1,0 +1,1 @@
+"""Operations from one checkpoint to another."""

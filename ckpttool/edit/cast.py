@@ -1,0 +1,50 @@
+"""Casting floating-point weights, as they stream by."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+from ckpttool.checkpoint import Checkpoint, Part
+from ckpttool.errors import InputError
+from ckpttool.tensor import Array, DType, Tensor
+
+
+@dataclass
+class Cast:
+    """A cast to `dtype` that refuses overflow, and notes the largest rounding error of all that it has cast."""
+
+    dtype: DType
+    largest_error: float = 0.0
+    largest_error_in: str | None = None
+
+    def weights_of(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Optimizers are left alone: their second moments lie far below float16's range."""
+
+        def cast(part: Part, key: str, tensor: Tensor) -> Tensor:
+            return self.tensor(tensor, f"{part.name}/{key}", part.path) if part.role == "weights" else tensor
+
+        return checkpoint.map(cast)
+
+    def tensor(self, tensor: Tensor, name: str, path: Path | None = None) -> Tensor:
+        """Integers are left alone."""
+        if not tensor.is_float or tensor.dtype == self.dtype:
+            return tensor
+        return tensor.map(lambda chunk: self._chunk(chunk, name, path), self.dtype)
+
+    def _chunk(self, chunk: Array, name: str, path: Path | None) -> Array:
+        wide = np.float64 if chunk.dtype == np.float64 else np.float32
+        with np.errstate(over="ignore", invalid="ignore"):
+            cast = chunk.astype(self.dtype)
+            # Values that were not finite to begin with give NaN here, which fmax passes over.
+            error = float(np.fmax.reduce(np.abs(cast.astype(wide) - chunk.astype(wide, copy=False)), initial=0))
+        if error == np.inf:
+            peak, limit = np.abs(chunk[np.isfinite(chunk)]).max(), ml_dtypes.finfo(self.dtype).max  # type: ignore[no-untyped-call]
+            raise InputError(
+                f"{f'{path}: ' if path else ''}{name} holds {float(peak):g}, which overflows {self.dtype} "
+                f"(at most {float(limit):g}). Choose a wider type, such as bfloat16 or float32."
+            )
+        if error > self.largest_error:
+            self.largest_error, self.largest_error_in = error, name
+        return cast

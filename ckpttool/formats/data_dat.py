@@ -1,0 +1,56 @@
+"""DeepFaceLab's `data.dat`: a model's iteration, options, loss history and preview batch."""
+
+from typing import Any
+
+import numpy as np
+
+from ckpttool.checkpoint import Checkpoint
+from ckpttool.errors import DamageError
+from ckpttool.formats.detect import require_pickle
+from ckpttool.formats.pickles import read_pickle, write_pickle
+from ckpttool.formats.sink import Sink
+from ckpttool.formats.source import Source
+from ckpttool.table import Table
+
+
+def read_state(source: Source) -> Checkpoint:
+    """A checkpoint with everything but name, family and parts."""
+    require_pickle(source)
+    state, _ = read_pickle(source, tables=["loss_history"])
+    match state:
+        case {"iter": int() | np.integer() as iteration, "options": options, **rest} if _are_options(options):
+            history = rest.pop("loss_history", Table())
+            previews = rest.pop("sample_for_preview", None)
+            if isinstance(history, Table) and iteration >= 0:
+                return Checkpoint(
+                    {}, iteration=int(iteration), options=options, loss_history=history, previews=previews, extras=rest
+                )
+    raise DamageError(source.path, "not-a-checkpoint", "this pickle holds no model's iteration, options and losses")
+
+
+def read_options(source: Source) -> dict[str, Any]:
+    """The content of a `<family>_default_options.dat`."""
+    require_pickle(source)
+    options, _ = read_pickle(source)
+    if not _are_options(options):
+        raise DamageError(source.path, "not-a-checkpoint", "this pickle holds no options")
+    return dict(options)
+
+
+def stored_iteration(checkpoint: Checkpoint) -> int:
+    """Never 0, at which DeepFaceLab takes a model for new and overwrites its weights."""
+    return checkpoint.iteration or 1
+
+
+def write_state(checkpoint: Checkpoint, sink: Sink) -> None:
+    state = {
+        "iter": stored_iteration(checkpoint),
+        "options": checkpoint.options,
+        "loss_history": checkpoint.loss_history,
+        "sample_for_preview": checkpoint.previews,
+    }
+    write_pickle(state | checkpoint.extras, sink)
+
+
+def _are_options(value: Any) -> bool:
+    return isinstance(value, dict) and all(isinstance(key, str) for key in value)

@@ -1,0 +1,76 @@
+"""DeepFaceLab's weight files: despite `.npy`, a pickled dict of arrays."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ckpttool import limits
+from ckpttool.checkpoint import STEP_KEY, Part
+from ckpttool.errors import DamageError
+from ckpttool.formats.detect import require_pickle
+from ckpttool.formats.pickles import read_pickle, write_pickle
+from ckpttool.formats.sink import Sink
+from ckpttool.formats.source import Source
+from ckpttool.tensor import Tensor
+
+
+def read_part(source: Source, name: str) -> Part:
+    require_pickle(source)
+    content, end = read_pickle(source)
+    if type(content) is int and content >= 0:
+        content = _read_counted_entries(source, content, end)
+    entries = _as_dict(source, content)
+    _require_within_limit(source, len(entries))
+    tensors = {key: _as_tensor(source, key, value) for key, value in entries.items()}
+    is_optimizer = STEP_KEY in tensors or name.endswith("_opt")
+    return Part(name, tensors, "optimizer" if is_optimizer else "weights", source.path)
+
+
+def write_part(tensors: Mapping[str, Tensor], sink: Sink) -> None:
+    write_pickle({key: _storable(tensor) for key, tensor in tensors.items()}, sink)
+
+
+def needs_widening(tensor: Tensor) -> bool:
+    """Whether the dtype is one that NumPy alone cannot load, such as bfloat16. It is stored as float32."""
+    return tensor.is_float and not issubclass(tensor.dtype.type, np.floating)
+
+
+def _read_counted_entries(source: Source, count: int, offset: int) -> dict[Any, Any]:
+    """The "ME" builds pickle a count, and then each entry as a dict of its own."""
+    _require_within_limit(source, count)
+    entries: dict[Any, Any] = {}
+    for _ in range(count):
+        entry, offset = read_pickle(source, offset)
+        entries |= _as_dict(source, entry)
+    return entries
+
+
+def _require_within_limit(source: Source, count: int) -> None:
+    if count > limits.TENSORS:
+        raise DamageError(source.path, "malformed", f"it lists more than {limits.TENSORS:,} tensors")
+
+
+def _as_dict(source: Source, content: Any) -> dict[Any, Any]:
+    if not isinstance(content, dict):
+        raise _not_weights(source, f"it holds a {type(content).__name__}, not named arrays")
+    return content
+
+
+def _as_tensor(source: Source, key: Any, value: Any) -> Tensor:
+    tensor = Tensor.of(value) if isinstance(value, np.generic | int | float) else value
+    if not (isinstance(key, str) and isinstance(tensor, Tensor) and tensor.dtype.kind in "biufc"):
+        raise _not_weights(source, f"its entry {key!r} is not a named array of numbers")
+    return tensor
+
+
+def _not_weights(source: Source, reason: str) -> DamageError:
+    cause = f"this pickle is not a weight file: {reason}"
+    return DamageError(source.path, "not-a-checkpoint", cause, "Give a model folder, or one of its .npy files.")
+
+
+def _storable(tensor: Tensor) -> Any:
+    if needs_widening(tensor):
+        tensor = tensor.astype(np.dtype(np.float32))
+    # DeepFaceLab stores a value without axes, such as its step counter, as a NumPy scalar.
+    return tensor.read()[()] if tensor.shape == () else tensor

@@ -1,0 +1,50 @@
+"""Where one checkpoint's files stand."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckpttool.errors import InputError
+
+SIDECAR = "_ckpt"
+
+
+@dataclass(frozen=True)
+class Site:
+    """The files in `folder` that are named `stem` plus a suffix.
+
+    `tiny_SAEHD` has suffixes like `_encoder.npy`; `model.safetensors` has just the empty one. All else that
+    ckpt keeps is in the sidecar folder, named so that DeepFaceLab's rename carries it along.
+    """
+
+    folder: Path
+    stem: str
+
+    @classmethod
+    def of_file(cls, path: Path) -> "Site":
+        return cls(path.parent, path.name)
+
+    @property
+    def sidecar(self) -> Path:
+        return self.path(SIDECAR)
+
+    @property
+    def staging(self) -> Path:
+        return self.sidecar / "staging"
+
+    @property
+    def history(self) -> Path:
+        return self.sidecar / "history"
+
+    def path(self, suffix: str) -> Path:
+        """A suffix may lead into the sidecar (`_ckpt/state.json`), and nowhere else: names come from files."""
+        if suffix.startswith(f"{SIDECAR}/"):
+            return self.sidecar / self._entry(suffix.removeprefix(f"{SIDECAR}/"))
+        return self.folder / self._entry(self.stem + suffix)
+
+    def _entry(self, name: str) -> str:
+        if name in ("", "..") or Path(name).name != name or "\0" in name:
+            raise InputError(f"{self.folder}: {name!r} is not a plain file name. Use a name without separators.")
+        return name
+
+    def is_same(self, other: "Site") -> bool:
+        return self.stem == other.stem and self.folder.resolve() == other.folder.resolve()

@@ -1,0 +1,94 @@
+"""Writing a set of files, durably, where nothing looks for them yet."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+import xxhash
+
+from ckpttool.formats.sink import Sink
+from ckpttool.formats.source import Source
+from ckpttool.store import disk
+from ckpttool.store.site import Site
+from ckpttool.tensor import raw_bytes
+
+Content: TypeAlias = Callable[[Sink], None]
+
+_FLUSH_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """What was written. The digest takes the first `head` bytes last, as they were written last."""
+
+    size: int
+    head: int
+    digest: str
+
+    def matches(self, path: Path) -> bool:
+        source = Source.at(path)
+        if source.size != self.size:
+            return False
+        digest = xxhash.xxh3_64()
+        for chunk in chain(source.chunks(self.head, self.size - self.head), source.chunks(0, self.head)):
+            digest.update(raw_bytes(chunk))
+        return digest.hexdigest() == self.digest
+
+
+def stage(site: Site, contents: Mapping[str, Content]) -> dict[str, Receipt]:
+    """Write the files, by suffix, into the site's staging folder, which thus becomes a model folder itself."""
+    staged = Site(site.staging, site.stem)
+    folders = sorted({staged.path(suffix).parent for suffix in contents} | {site.staging})
+    for folder in folders:
+        disk.make_folder(folder)
+    receipts = {suffix: write_durably(staged.path(suffix), content) for suffix, content in contents.items()}
+    for folder in folders:
+        disk.sync_folder(folder)
+    return receipts
+
+
+def write_durably(path: Path, content: Content) -> Receipt:
+    with disk.create(path) as stream:
+        sink = _RecordingSink(stream)
+        content(sink)
+        disk.sync(stream)
+    return Receipt(sink.size, sink.head, sink.digest.hexdigest())
+
+
+def content_of(data: bytes) -> Content:
+    return lambda sink: sink.write(data)
+
+
+def copy_of(path: Path) -> Content:
+    def copy(sink: Sink) -> None:
+        source = Source.at(path)
+        for chunk in source.chunks(0, source.size):
+            sink.write(raw_bytes(chunk))
+
+    return copy
+
+
+class _RecordingSink:
+    def __init__(self, stream: BinaryIO) -> None:
+        self.stream = stream
+        self.digest = xxhash.xxh3_64()
+        self.size = self.head = self.flushed = 0
+
+    def write(self, data: bytes | memoryview, /) -> None:
+        self.digest.update(data)
+        disk.write(self.stream, data)
+        self.size += len(data)
+        if self.size - self.flushed >= _FLUSH_BYTES:
+            disk.start_flushing(self.stream)
+            self.flushed = self.size
+
+    def reserve_head(self, size: int, /) -> None:
+        self.size = self.head = self.stream.seek(size)
+
+    def write_head(self, data: bytes, /) -> None:
+        assert len(data) == self.head
+        self.digest.update(data)
+        self.stream.seek(0)
+        disk.write(self.stream, data)

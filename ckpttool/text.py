@@ -1,0 +1,17 @@
+"""Small helpers for text that people read."""
+
+import unicodedata
+from collections.abc import Sequence
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelt out, so that a name from a file cannot steer a terminal."""
+    return "".join(
+        char if char.isprintable() or unicodedata.category(char) == "Zs" else ascii(char)[1:-1] for char in text
+    )
+
+
+def some_of(names: Sequence[str], shown: int = 3) -> str:
+    """The first few names, and a count of the rest."""
+    rest = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return ", ".join(names[:shown]) + rest
