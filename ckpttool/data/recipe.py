@@ -21,3 +21,4 @@ class FaceRecipe:
     face_type: str  # h, mf, f, wf or head
     src: Augmentation
     dst: Augmentation
+    one_faceset: bool = False  # pretraining draws both sides from the same faces

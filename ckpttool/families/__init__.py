@@ -1,0 +1,1 @@
+"""Kinds of model: their options, networks and losses."""

@@ -1,0 +1,162 @@
+"""DeepFaceLab's encoder, bottleneck and decoder. Attribute names and their order make the keys of its files."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from ckpttool.nn import Conv2D, Dense, Module, ops
+from ckpttool.nn.backend import Value, tf
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """What the option `archi` says, as in `liae-ud`."""
+
+    is_liae: bool
+    normalized: bool
+    """`u`: the encoder's output is scaled to unit power."""
+    doubled: bool
+    """`d`: the decoder works at half the resolution and doubles it at the end."""
+    deep: bool
+    """`t`: one more level in the encoder and the decoder."""
+    cosine: bool
+    """`c`: x·cos x in place of the leaky ReLU."""
+
+    @classmethod
+    def parse(cls, text: Any) -> "Architecture":
+        match = re.fullmatch(r"(df|liae)(?:-([udtc]+))?", str(text))
+        if match is None:
+            raise ValueError("df or liae, perhaps followed by a hyphen and letters of udtc")
+        return cls(match[1] == "liae", *(letter in (match[2] or "") for letter in "udtc"))
+
+    @property
+    def resolution_step(self) -> int:
+        return 32 if self.doubled or self.deep else 16
+
+    def activate(self, x: Value, slope: float) -> Value:
+        return x * tf.cos(x) if self.cosine else tf.nn.leaky_relu(x, slope)
+
+
+class Downscale(Module):
+    def __init__(self, archi: Architecture, in_ch: int, out_ch: int) -> None:
+        self.archi = archi
+        self.conv1 = Conv2D(in_ch, out_ch, 5, strides=2)
+
+    def forward(self, x: Value) -> Value:
+        return self.archi.activate(self.conv1(x), 0.1)
+
+
+class Upscale(Module):
+    def __init__(self, archi: Architecture, in_ch: int, out_ch: int, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self.archi = archi
+        self.conv1 = Conv2D(in_ch, 4 * out_ch, 3)
+
+    def forward(self, x: Value) -> Value:
+        return tf.nn.depth_to_space(self.archi.activate(self.conv1(x), 0.1), 2)
+
+
+class Residual(Module):
+    def __init__(self, archi: Architecture, channels: int, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self.archi = archi
+        self.conv1 = Conv2D(channels, channels, 3)
+        self.conv2 = Conv2D(channels, channels, 3)
+
+    def forward(self, x: Value) -> Value:
+        return self.archi.activate(x + self.conv2(self.archi.activate(self.conv1(x), 0.2)), 0.2)
+
+
+class DownscaleStack(Module):
+    def __init__(self, archi: Architecture, widths: Sequence[int]) -> None:
+        self.downs = [Downscale(archi, *channels) for channels in pairwise(widths)]
+
+    def forward(self, x: Value) -> Value:
+        return _through(self.downs, x)
+
+
+class Encoder(Module):
+    """From pictures to flat vectors of `out_size` values."""
+
+    def __init__(self, archi: Architecture, resolution: int, width: int, *, name: str) -> None:
+        super().__init__(name=name)
+        self.archi = archi
+        self.out_size = 8 * width * (resolution // (32 if archi.deep else 16)) ** 2
+        self.blocks: tuple[Module, ...]
+        if archi.deep:
+            self.down1: Module = Downscale(archi, 3, width)
+            self.res1 = Residual(archi, width)
+            self.down2 = Downscale(archi, width, 2 * width)
+            self.down3 = Downscale(archi, 2 * width, 4 * width)
+            self.down4 = Downscale(archi, 4 * width, 8 * width)
+            self.down5 = Downscale(archi, 8 * width, 8 * width)
+            self.res5 = Residual(archi, 8 * width)
+            self.blocks = (self.down1, self.res1, self.down2, self.down3, self.down4, self.down5, self.res5)
+        else:
+            self.down1 = DownscaleStack(archi, [3, width, 2 * width, 4 * width, 8 * width])
+            self.blocks = (self.down1,)
+
+    def forward(self, images: Value) -> Value:
+        vectors = ops.flatten(_through(self.blocks, images))
+        return ops.rms_normalize(vectors) if self.archi.normalized else vectors
+
+
+class Inter(Module):
+    """The bottleneck: from the encoder's vectors, through `bottleneck` values, to codes of side `out_side`."""
+
+    def __init__(
+        self, archi: Architecture, resolution: int, in_size: int, bottleneck: int, out_ch: int, *, name: str
+    ) -> None:
+        super().__init__(name=name)
+        self.side = resolution // (32 if archi.doubled else 16)
+        self.out_side = self.side if archi.deep else 2 * self.side
+        self.dense1 = Dense(in_size, bottleneck)
+        self.dense2 = Dense(bottleneck, self.side**2 * out_ch)
+        self.upscale1 = None if archi.deep else Upscale(archi, out_ch, out_ch)
+
+    def forward(self, vectors: Value) -> Value:
+        codes = ops.unflatten(self.dense2(self.dense1(vectors)), self.side)
+        return self.upscale1(codes) if self.upscale1 else codes
+
+
+class Decoder(Module):
+    """From codes to a picture and a mask, by two branches that share no weights."""
+
+    def __init__(self, archi: Architecture, in_ch: int, width: int, mask_width: int, *, name: str) -> None:
+        super().__init__(name=name)
+        factors = (8, 8, 4, 2) if archi.deep else (8, 4, 2)
+        image_widths = [factor * width for factor in factors]
+        mask_widths = [factor * mask_width for factor in factors]
+        self.ups = [Upscale(archi, *ch, f"upscale{i}") for i, ch in enumerate(pairwise([in_ch, *image_widths]))]
+        self.residuals = [Residual(archi, ch, f"res{i}") for i, ch in enumerate(image_widths)]
+        self.mask_ups = [Upscale(archi, *ch, f"upscalem{i}") for i, ch in enumerate(pairwise([in_ch, *mask_widths]))]
+        self.out_conv = Conv2D(2 * width, 3, 1)
+        self.sub_pixels = [Conv2D(2 * width, 3, 3, name=f"out_conv{i}") for i in (1, 2, 3) if archi.doubled]
+        self.last_mask_up = (
+            Upscale(archi, 2 * mask_width, mask_width, f"upscalem{len(factors)}") if archi.doubled else None
+        )
+        self.out_convm = Conv2D(mask_width if archi.doubled else 2 * mask_width, 1, 1)
+
+    def forward(self, codes: Value) -> tuple[Value, Value]:
+        return self.image(codes), self.mask(codes)
+
+    def image(self, codes: Value) -> Value:
+        x = codes
+        for up, residual in zip(self.ups, self.residuals, strict=True):
+            x = residual(up(x))
+        if not self.sub_pixels:
+            return tf.sigmoid(self.out_conv(x))
+        corners = [conv(x) for conv in (self.out_conv, *self.sub_pixels)]
+        return tf.sigmoid(tf.nn.depth_to_space(tf.concat(corners, -1), 2))
+
+    def mask(self, codes: Value) -> Value:
+        x = _through(self.mask_ups, codes)
+        return tf.sigmoid(self.out_convm(self.last_mask_up(x) if self.last_mask_up else x))
+
+
+def _through(blocks: Sequence[Callable[[Value], Value]], x: Value) -> Value:
+    for block in blocks:
+        x = block(x)
+    return x

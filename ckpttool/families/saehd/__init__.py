@@ -1,0 +1,1 @@
+"""SAEHD, the family that most DeepFaceLab users train."""

@@ -1,0 +1,54 @@
+"""Losses on channel-last images. Each gives one value a sample."""
+
+from collections.abc import Sequence
+
+from ckpttool.nn.backend import Value, tf
+from ckpttool.nn.filters import gaussian_blur, gaussian_windows
+
+
+def sample_mean(x: Value) -> Value:
+    return tf.reduce_mean(x, list(range(1, len(x.shape))))
+
+
+def mse(a: Value, b: Value) -> Value:
+    return sample_mean(tf.square(a - b))
+
+
+def mae(a: Value, b: Value) -> Value:
+    return sample_mean(tf.abs(a - b))
+
+
+def dssim(a: Value, b: Value, window: int) -> Value:
+    """Structural dissimilarity, (1 − SSIM) / 2, of images in [0, 1]."""
+    mean_a, mean_b, product, squares = (gaussian_windows(x, window, 1.5) for x in (a, b, a * b, a * a + b * b))
+    product_of_means, squares_of_means = mean_a * mean_b, tf.square(mean_a) + tf.square(mean_b)
+    luminance = (2 * product_of_means + 0.01**2) / (squares_of_means + 0.01**2)
+    structure = (2 * (product - product_of_means) + 0.03**2) / (squares - squares_of_means + 0.03**2)
+    return (1 - sample_mean(luminance * structure)) / 2
+
+
+def style(a: Value, b: Value, sigma: float) -> Value:
+    """How far apart each channel's mean and spread are, after blurring."""
+    (mean_a, variance_a), (mean_b, variance_b) = (tf.nn.moments(gaussian_blur(x, sigma), [1, 2]) for x in (a, b))
+    return mse(mean_a, mean_b) + mse(tf.sqrt(variance_a + 1e-5), tf.sqrt(variance_b + 1e-5))
+
+
+def total_variation(images: Value, axes: Sequence[int]) -> Value:
+    """The sum of squared differences between neighbours along these axes."""
+
+    def along(axis: int) -> Value:
+        before = (slice(None),) * axis
+        steps = images[(*before, slice(1, None))] - images[(*before, slice(None, -1))]
+        return tf.reduce_sum(tf.square(steps), [1, 2, 3])
+
+    return sum(map(along, axes))
+
+
+def as_real(*logits: Value) -> Value:
+    """Cross-entropy against the label 1, summed over a discriminator's outputs."""
+    return sum(sample_mean(tf.nn.softplus(-each)) for each in logits)
+
+
+def as_fake(*logits: Value) -> Value:
+    """Cross-entropy against the label 0, summed over a discriminator's outputs."""
+    return sum(sample_mean(tf.nn.softplus(each)) for each in logits)

@@ -1,0 +1,75 @@
+"""One named piece of state."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ckpttool import seeding
+from ckpttool.nn import initializers, tracing
+from ckpttool.nn.backend import Value, tf
+from ckpttool.nn.initializers import Initializer
+from ckpttool.tensor import Array, Shape, Tensor
+
+
+class Weight:
+    """A shape, a dtype and an initializer. It becomes a TensorFlow variable when something computes with it.
+
+    A weight that is used before it is initialised or loaded takes a fresh value.
+    """
+
+    def __init__(
+        self,
+        shape: Shape,
+        initializer: "str | Initializer" = "zeros",
+        *,
+        dtype: Any = "float32",
+        trainable: bool = True,
+    ) -> None:
+        self.shape = tuple(map(int, shape))
+        self.dtype = np.dtype(dtype)
+        self.initializer = initializers.resolve(initializer)
+        self.trainable = trainable
+        self._variable: Any = None
+        self._waiting = self.fresh(seeding.new_seed())
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def variable(self) -> Any:
+        if self._variable is None:
+            with tf.init_scope():
+                self._variable = tf.Variable(self._waiting.read(), trainable=self.trainable)
+            del self._waiting
+        return self._variable
+
+    def value(self) -> Value:
+        """What a layer computes with."""
+        return tf.zeros(self.shape, self.dtype) if tracing.is_active() else tf.convert_to_tensor(self.variable)
+
+    def read(self) -> Array:
+        return self.tensor().read()
+
+    def tensor(self) -> Tensor:
+        """A lazy view: it gives the value that the weight has when it is read."""
+        if self._variable is None:
+            return self._waiting
+        return Tensor.deferred(self.dtype, self.shape, self._variable.numpy)
+
+    def fresh(self, seed: int) -> Tensor:
+        """The value that the initializer gives for this seed, drawn when it is read."""
+        return Tensor.deferred(self.dtype, self.shape, lambda: self.initializer(self.shape, seeding.generator(seed)))
+
+    def fits(self, shape: Shape) -> bool:
+        """Axes of size 1 do not count, as DeepFaceLab once stored biases with four axes."""
+        return [side for side in shape if side != 1] == [side for side in self.shape if side != 1]
+
+    def assign(self, tensor: Tensor) -> None:
+        assert self.fits(tensor.shape)
+        tensor = tensor.reshape(self.shape).astype(self.dtype)
+        if self._variable is None:
+            self._waiting = tensor
+        else:
+            self._variable.assign(tensor.read())
