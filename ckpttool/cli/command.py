@@ -1,0 +1,70 @@
+"""What all commands share: flags, and the way from an error to an exit code."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ckpttool.cli import terminal
+from ckpttool.cli.signals import Stopped, on_stop_signal, stop_now
+from ckpttool.errors import CkptError, InputError
+from ckpttool.seeding import SEED_LIMIT
+
+REFUSED, FAILED = 2, 3
+
+PATH = click.Path(path_type=Path, readable=False)
+
+
+def _note_debug(context: click.Context, _parameter: click.Parameter, is_on: bool) -> None:
+    context.meta["debug"] = is_on or context.meta.get("debug", False)
+
+
+def _settings(_context: click.Context, _parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+    for pair in pairs:
+        if "=" not in pair:
+            raise click.BadParameter(f"{pair!r} is not KEY=VALUE, as in batch_size=8.")
+    return {key.strip(): value.strip() for key, _, value in (pair.partition("=") for pair in pairs)}
+
+
+debug_option = click.option(
+    "--debug", is_flag=True, expose_value=False, callback=_note_debug, help="Show a traceback with an error."
+)
+model_option = click.option("--model", metavar="NAME", help="One of several models in a folder: name or name_FAMILY.")
+force_option = click.option("--force", is_flag=True, help="Replace an existing destination.")
+set_option = click.option(
+    "--set", "options", metavar="KEY=VALUE", multiple=True, callback=_settings, help="Set an option. Repeatable."
+)
+seed_option = click.option(
+    "--seed", type=click.IntRange(0, SEED_LIMIT - 1), metavar="N", help="Fixes every random draw, and is stored."
+)
+
+
+class Command(click.Command):
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        debug_option(self)
+
+    def invoke(self, context: click.Context) -> None:
+        terminal.set_up()
+        try:
+            with on_stop_signal(stop_now):
+                super().invoke(context)
+        except Stopped as stop:
+            context.exit(128 + stop.number)
+        except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
+            raise
+        except Exception as error:
+            if context.meta["debug"]:
+                terminal.err.print_exception()
+            terminal.complain("Error", _message(error), "bold red")
+            context.exit(REFUSED if isinstance(error, InputError) else FAILED)
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, CkptError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "Out of memory. The last save is intact; close other programs and try again."
+    if isinstance(error, OSError):
+        return f"{error.filename or 'The system refused'}: {error.strerror}. The last save is intact."
+    return f"ckpt has a fault ({type(error).__name__}: {error}). Please report it, with the output of --debug."

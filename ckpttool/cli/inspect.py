@@ -1,0 +1,57 @@
+"""`ckpt inspect`"""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from ckpttool.cli.command import PATH, REFUSED, Command, model_option
+from ckpttool.cli.terminal import complain, out, print_json
+from ckpttool.cli.views import details, overview
+from ckpttool.cli.views.document import inspection_document
+from ckpttool.errors import concerning
+from ckpttool.jobs.graph import layer_graph
+from ckpttool.jobs.inspection import inspect, several_models
+
+
+@click.command("inspect", cls=Command)
+@click.argument("path", type=PATH)
+@model_option
+@click.option("--tensors", is_flag=True, help="Add the tensor tree.")
+@click.option("--match", metavar="GLOB", help="List only the tensors whose names match.")
+@click.option("--stats", is_flag=True, help="Read the tensors: min, max, mean, std, zeros, non-finite values.")
+@click.option("--graph", is_flag=True, help="Rebuild the layers in TensorFlow and show their output shapes.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+def command(
+    path: Path, model: str | None, tensors: bool, match: str | None, stats: bool, graph: bool, as_json: bool
+) -> None:
+    """Show what a checkpoint holds.
+
+    PATH is a model folder, one of its files, or a .safetensors file.
+
+    \b
+    Examples:
+      ckpt inspect workspace/model
+      ckpt inspect model.safetensors --stats --match 'encoder/*'
+    """
+    if models := several_models(path, model=model):
+        if as_json:
+            print_json({"models": list(map(asdict, models))})
+        else:
+            out.print(overview.model_list(models))
+        return
+    inspection = inspect(path, model=model)
+    with concerning(path):
+        layers = layer_graph(inspection.checkpoint) if graph and not inspection.is_damaged else None
+    if as_json:
+        print_json(inspection_document(inspection, match, stats, layers))
+    else:
+        out.print(overview.overview(inspection))
+        if tensors or match or stats:
+            details.print_tensors(inspection.checkpoint, match, stats)
+        if layers:
+            details.print_layers(layers)
+    for finding in inspection.findings:
+        complain(finding.severity.title(), finding.damage, "bold red" if finding.severity == "error" else "yellow")
+    if inspection.is_damaged:
+        raise click.exceptions.Exit(REFUSED)

@@ -1,0 +1,57 @@
+"""A curve in a few lines of text."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.text import Text
+
+from ckpttool.tensor import Array
+
+_LINES = 5
+_LABEL_WIDTH = 7
+_BRAILLE = 0x2800
+_BRAILLE_DOTS = np.array([[0x01, 0x08], [0x02, 0x10], [0x04, 0x20], [0x40, 0x80]])
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Fills the width that it is given. Where values outnumber the dots, a dot is the mean of its finite ones."""
+
+    values: Array
+    style: str
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        columns = max(options.max_width - _LABEL_WIDTH - 1, 1)
+        dots_down, dots_across = (1, 1) if options.ascii_only else _BRAILLE_DOTS.shape
+        points = _resampled(self.values, columns * dots_across)
+        if not np.isfinite(points).any():
+            yield Text("no finite values", "red")
+            return
+        cells = _plotted(points, _LINES * dots_down).reshape(_LINES, dots_down, columns, dots_across)
+        codes = np.einsum("ldca,da->lc", cells, _BRAILLE_DOTS[:dots_down, :dots_across])
+        labels = {0: f"{np.nanmax(points):.3g}", _LINES - 1: f"{np.nanmin(points):.3g}"}
+        for number, line in enumerate(codes):
+            axis = f"{labels.get(number, ''):>{_LABEL_WIDTH - 1}} {'|' if options.ascii_only else '│'}"
+            marks = "".join(" " if not code else "*" if options.ascii_only else chr(_BRAILLE + code) for code in line)
+            yield Text.assemble((axis, "dim"), (marks, self.style), no_wrap=True, overflow="crop")
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def _resampled(values: Array, count: int) -> Array:
+    if len(values) < count:
+        points = np.interp(np.linspace(0, len(values) - 1, count), np.arange(len(values)), values)
+    else:
+        finite, starts = np.isfinite(values), np.arange(count) * len(values) // count
+        points = np.add.reduceat(np.where(finite, values, 0), starts) / np.add.reduceat(finite, starts, dtype=np.int64)
+    return np.where(np.isfinite(points), points, np.nan)
+
+
+def _plotted(points: Array, height: int) -> Array:
+    """A grid of 0 and 1, in which each point is joined to the one before it."""
+    high, low = np.nanmax(points), np.nanmin(points)
+    rows = np.round((high - points) / (high - low or 1) * (height - 1))
+    previous = np.concatenate([rows[:1], rows[:-1]])
+    levels = np.arange(height)[:, None]
+    between = (levels > np.minimum(rows, previous)) & (levels < np.maximum(rows, previous))
+    return np.asarray(between | (levels == rows), np.int64)

@@ -1,0 +1,75 @@
+"""`ckpt inspect --json`. Scripts depend on these keys."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from ckpttool.checkpoint import Part
+from ckpttool.health.findings import Finding
+from ckpttool.health.statistics import statistics_of
+from ckpttool.jobs.graph import LayerSummary
+from ckpttool.jobs.inspection import Inspection, matching_tensors, optimizer_rule
+from ckpttool.tensor import Tensor
+
+
+def inspection_document(
+    inspection: Inspection, pattern: str | None, with_statistics: bool, layers: list[LayerSummary] | None
+) -> Any:
+    checkpoint = inspection.checkpoint
+    history = checkpoint.loss_history
+    document = {
+        "format": inspection.format,
+        "name": checkpoint.name,
+        "family": checkpoint.family,
+        "iteration": checkpoint.iteration,
+        "seed": checkpoint.seed,
+        "options": checkpoint.options if checkpoint.iteration is not None else None,
+        "parameters": checkpoint.parameters,
+        "loss_history": {"rows": len(history), "last": history.values[-1].tolist() if len(history) else None},
+        "metadata": checkpoint.metadata,
+        "backups": [*inspection.kept, *inspection.backups],
+        "findings": list(map(_finding, inspection.findings)),
+        "parts": [_part(part, pattern, with_statistics) for part in checkpoint.parts.values()],
+    }
+    return _strict(document if layers is None else document | {"layers": list(map(asdict, layers))})
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    damage = finding.damage
+    return {
+        "severity": finding.severity,
+        "code": damage.code,
+        "file": damage.path,
+        "message": damage.cause,
+        "remedy": damage.remedy,
+    }
+
+
+def _part(part: Part, pattern: str | None, with_statistics: bool) -> dict[str, Any]:
+    optimizer = {"optimizer": optimizer_rule(part), "step": part.step} if part.role == "optimizer" else {}
+    tensors = [
+        {"key": key, "dtype": tensor.dtype.name, "shape": tensor.shape}
+        | ({"stats": asdict(statistics_of(tensor))} if with_statistics else {})
+        for key, tensor in matching_tensors(part, pattern).items()
+    ]
+    return {"name": part.name, "role": part.role, **optimizer, "bytes": part.nbytes, "tensors": tensors}
+
+
+def _strict(value: Any) -> Any:
+    """`value` in JSON's own types, with null for numbers that are not finite."""
+    match value:
+        case Tensor():
+            return _strict(value.read().tolist())
+        case np.generic():
+            return _strict(value.item())
+        case float():
+            return value if math.isfinite(value) else None
+        case dict():
+            return {str(key): _strict(item) for key, item in value.items()}
+        case list() | tuple() | set():
+            return list(map(_strict, value))
+        case None | int() | str():
+            return value
+    return str(value)

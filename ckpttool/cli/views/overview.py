@@ -1,0 +1,122 @@
+"""The first screen of `ckpt inspect`."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rich.columns import Columns
+from rich.console import Group, RenderableType
+from rich.filesize import decimal
+from rich.table import Table
+from rich.text import Text
+
+from ckpttool.checkpoint import Checkpoint, Part
+from ckpttool.cli.terminal import text
+from ckpttool.cli.views.chart import Curve
+from ckpttool.families.registry import known_family
+from ckpttool.jobs.inspection import Inspection, ListedModel, optimizer_rule
+
+_CURVE_STYLES = ("cyan", "magenta", "green")
+_VALUE_WIDTH = 24
+
+
+def overview(inspection: Inspection) -> Group:
+    checkpoint = inspection.checkpoint
+    sections = [_heading(inspection), _parts(checkpoint)]
+    if checkpoint.loss_history.values.size:
+        sections.append(_losses(checkpoint))
+    sections += [
+        _settings(title, values)
+        for title, values in (("Options", checkpoint.options), ("Metadata", checkpoint.metadata))
+        if values
+    ]
+    if checkpoint.family:
+        sections.append(_backups(inspection))
+    return Group(*_spaced(sections))
+
+
+def model_list(models: Sequence[ListedModel]) -> Group:
+    table = _table("Name", "Family", ">Iteration")
+    for model in models:
+        table.add_row(text(_shown_name(model.name), "bold"), text(model.family), _count(model.iteration))
+    return Group(*_spaced([table, Text(f"{len(models)} models. Pick one with --model NAME.", "dim")]))
+
+
+def _heading(inspection: Inspection) -> RenderableType:
+    checkpoint, options = inspection.checkpoint, inspection.checkpoint.options
+    name = _shown_name(checkpoint.name) if checkpoint.family else inspection.path.name
+    kind = [checkpoint.family, options.get("archi"), f"{options['resolution']} px" if "resolution" in options else None]
+    title = [
+        text(name, "bold cyan"),
+        text(" ".join(str(word) for word in kind if word), "bold"),
+        text(inspection.format, "dim"),
+    ]
+    facts = [f"{checkpoint.parameters:,} parameters", decimal(checkpoint.nbytes)]
+    if checkpoint.family:
+        facts.insert(0, f"iteration {_count(checkpoint.iteration)}")
+    if checkpoint.seed is not None:
+        facts.append(f"seed {checkpoint.seed}")
+    return Group(Text("  ").join(filter(None, title)), Text(", ".join(facts)))
+
+
+def _parts(checkpoint: Checkpoint) -> Table:
+    table = _table("Part", ">Tensors", ">Parameters", ">Size", "Holds")
+    for part in checkpoint.parts.values():
+        parameters = f"{part.size:,}" if part.role == "weights" else ""
+        table.add_row(text(part.name), f"{len(part.tensors):,}", parameters, decimal(part.nbytes), _content(part))
+    return table
+
+
+def _content(part: Part) -> Text:
+    if part.role == "optimizer":
+        return Text(f"{optimizer_rule(part) or 'optimizer'}, step {_count(part.step)}", "green")
+    return Text(", ".join(sorted({tensor.dtype.name for tensor in part.tensors.values()})), "dim")
+
+
+def _losses(checkpoint: Checkpoint) -> Table:
+    family = known_family(checkpoint.family)
+    columns = checkpoint.loss_history.values.T[: len(_CURVE_STYLES)]
+    is_named = family is not None and len(family.loss_names) == len(columns)
+    names = family.loss_names if family and is_named else [str(number + 1) for number in range(len(columns))]
+    table = Table(box=None, expand=True, pad_edge=False)
+    for name, values, style in zip(names, columns, _CURVE_STYLES, strict=False):
+        table.add_column(Text.assemble(f"Loss {name}  ", (f"{values[-1]:.4f}", style)), ratio=1)
+    table.add_row(*map(Curve, columns, _CURVE_STYLES))
+    table.add_row(Text(f"{'':8}over {len(checkpoint.loss_history):,} iterations", "dim"))
+    return table
+
+
+def _settings(title: str, values: dict[str, Any]) -> Group:
+    def entry(key: str, value: Any) -> Text:
+        shown = str(value) if len(str(value)) <= _VALUE_WIDTH else f"{str(value)[: _VALUE_WIDTH - 3]}..."
+        is_off = shown in ("False", "0", "0.0", "n", "none", "None")
+        return Text.assemble(text(key), " ", text(shown, "" if is_off else "bold"), style="dim" if is_off else "")
+
+    entries = [entry(key, value) for key, value in values.items()]
+    return Group(Text(title, "bold"), Columns(entries, padding=(0, 3), column_first=True))
+
+
+def _backups(inspection: Inspection) -> Text:
+    counts = {"kept by ckpt": len(inspection.kept), "by DeepFaceLab": len(inspection.backups)}
+    found = ", ".join(f"{count} {maker}" for maker, count in counts.items() if count)
+    return Text.assemble(("Backups  ", "bold"), found or "none")
+
+
+def _table(*headings: str) -> Table:
+    """A heading that starts with `>` is that of a column of numbers."""
+    table = Table(box=None, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading.lstrip(">"), justify="right" if heading[0] == ">" else "left", overflow="fold")
+    return table
+
+
+def _shown_name(name: str | None) -> str:
+    return f'"{name}"' if name is not None and name != (name.strip() or None) else name or ""
+
+
+def _count(number: int | None) -> str:
+    return "unknown" if number is None else f"{number:,}"
+
+
+def _spaced(sections: Sequence[RenderableType]) -> Iterator[RenderableType]:
+    for number, section in enumerate(sections):
+        yield from ("", section) if number else (section,)

@@ -1,0 +1,25 @@
+"""A progress bar for work that is counted in bytes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from ckpttool.cli.terminal import err
+
+
+@contextmanager
+def byte_progress(label: str) -> Iterator[Callable[[int, int], None] | None]:
+    """A callback that takes the bytes done and the total, or None where there is no terminal to show them."""
+    if not err.is_terminal:
+        yield None
+        return
+    from rich import progress
+
+    columns = (
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    with progress.Progress(label, *columns, console=err, transient=True) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -1,0 +1,80 @@
+"""A training run as it goes: a live line on a terminal, and a line now and then in a log."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Mapping
+from contextlib import ExitStack
+from datetime import timedelta
+
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+
+from ckpttool.cli.signals import on_stop_signal
+from ckpttool.cli.terminal import err, text
+from ckpttool.train.session import Observer
+
+_LOG_SECONDS = 10
+_SPEED_WINDOW = 50
+
+
+def format_losses(losses: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4f}" for name, value in losses.items())
+
+
+class TrainingDisplay(Observer, ExitStack):
+    """From the start of training, a stop signal waits for the step to end, so that the run can save."""
+
+    def __init__(self) -> None:
+        ExitStack.__init__(self)
+        self.signal: int | None = None
+        self._live: Live | None = None
+        self._step_ends: deque[float] = deque(maxlen=_SPEED_WINDOW)
+        self._logged = -math.inf
+
+    def started(self, iteration: int, last: int | None, device: str) -> None:
+        self._first, self._last = iteration, last
+        self.enter_context(on_stop_signal(self._note_signal))
+        goal = "until Ctrl-C" if last is None else f"to {last:,}"
+        err.print(f"Training on {device.strip('/')} from iteration {iteration:,} {goal}.")
+        if err.is_terminal:
+            self._live = self.enter_context(Live(text("Building the graph", "dim"), console=err))
+
+    def stepped(self, iteration: int, losses: Mapping[str, float]) -> None:
+        self._step_ends.append(now := time.monotonic())
+        line = f"iteration {iteration:,}  {format_losses(losses)}{self._pace(iteration)}"
+        if self._live:
+            self._live.update(self._with_bar(line, iteration))
+        elif now - self._logged >= _LOG_SECONDS or iteration == self._last:
+            err.print(text(line), soft_wrap=True)
+            self._logged = now
+
+    def saved(self, iteration: int) -> None:
+        if iteration != self._last and not self.signal:
+            err.print(text(f"Saved at iteration {iteration:,}.", "dim"))
+
+    def wants_stop(self) -> bool:
+        if self.signal:
+            err.print(text("Stopping, and saving first.", "yellow"))
+        return self.signal is not None
+
+    def _note_signal(self, number: int) -> None:
+        self.signal = self.signal or number
+
+    def _pace(self, iteration: int) -> str:
+        """Measured from the end of the first step, which includes building the graph."""
+        if len(self._step_ends) < 2:
+            return ""
+        seconds = (self._step_ends[-1] - self._step_ends[0]) / (len(self._step_ends) - 1)
+        speed = f"  {seconds:.2f} s/step" if seconds >= 1 else f"  {seconds * 1000:.0f} ms/step"
+        if self._last is None:
+            return speed
+        return f"{speed}  {timedelta(seconds=min(round(seconds * (self._last - iteration)), 10**9))} left"
+
+    def _with_bar(self, line: str, iteration: int) -> Table:
+        grid = Table.grid()
+        grid.add_row(text(line))
+        if self._last is not None:
+            grid.add_row(ProgressBar(self._last - self._first, iteration - self._first, width=60))
+        return grid
