@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 
 from ckpttool.checkpoint import Checkpoint, Part
@@ -40,10 +39,10 @@ class Cast:
             # Values that were not finite to begin with give NaN here, which fmax passes over.
             error = float(np.fmax.reduce(np.abs(cast.astype(wide) - chunk.astype(wide, copy=False)), initial=0))
         if error == np.inf:
-            peak, limit = np.abs(chunk[np.isfinite(chunk)]).max(), ml_dtypes.finfo(self.dtype).max  # type: ignore[no-untyped-call]
+            peak = float(np.abs(chunk[np.isfinite(chunk)]).max())
             raise InputError(
-                f"{f'{path}: ' if path else ''}{name} holds {float(peak):g}, which overflows {self.dtype} "
-                f"(at most {float(limit):g}). Choose a wider type, such as bfloat16 or float32."
+                f"{f'{path}: ' if path else ''}{name} holds {peak:g}, which overflows {self.dtype}. "
+                "Choose a wider type, such as bfloat16 or float32."
             )
         if error > self.largest_error:
             self.largest_error, self.largest_error_in = error, name

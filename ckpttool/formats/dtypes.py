@@ -1,6 +1,7 @@
 """The dtypes that a file may ask for."""
 
 import re
+from typing import Any
 
 import numpy as np
 
@@ -14,3 +15,11 @@ def plain_dtype(code: str) -> DType:
     if not _PLAIN.fullmatch(code):
         raise ValueError(f"an array holds the type {code!r}, not plain numbers")
     return np.dtype(code)
+
+
+def resolve_dtype(dtype: Any) -> DType:
+    """`np.dtype`, for the names of bfloat16 and the float8 types too."""
+    if isinstance(dtype, str) and dtype.startswith(("bfloat", "float8")):
+        import ml_dtypes  # noqa: F401 - registers the names. Deferred, as it takes most of a second.
+    resolved: DType = np.dtype(dtype)
+    return resolved

@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.edit.cast import Cast
 from ckpttool.errors import InputError
 from ckpttool.formats.detect import Format
+from ckpttool.formats.dtypes import resolve_dtype
 from ckpttool.formats.leras import needs_widening
 from ckpttool.health.findings import structural_findings
 from ckpttool.store.access import AnyPath
@@ -65,7 +64,7 @@ def convert(
             checkpoint = origin.read().whole()  # taking the lock may have finished an interrupted save
         if not optimizer:
             checkpoint = _without_optimizers(checkpoint, origin)
-        cast = Cast(np.dtype(dtype or np.float32))
+        cast = Cast(resolve_dtype(dtype or "float32"))
         if dtype:
             checkpoint = cast.weights_of(checkpoint)
         checkpoint = _adapted(checkpoint, location, keep_previews)

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
-
 from ckpttool import seeding
 from ckpttool.checkpoint import Checkpoint, Part, Role
 from ckpttool.edit.cast import Cast
 from ckpttool.errors import InputError, concerning
+from ckpttool.formats.dtypes import resolve_dtype
 from ckpttool.nn.weight import Weight
 from ckpttool.store.access import AnyPath, open_checkpoint
 from ckpttool.store.locate import file_destination, file_exists
@@ -66,7 +65,7 @@ class Saveable(ABC):
         """
         part = self.as_part()
         if force_dtype is not None:
-            cast = Cast(np.dtype(force_dtype))
+            cast = Cast(resolve_dtype(force_dtype))
             part = part.map(lambda key, tensor: cast.tensor(tensor, key, Path(path)))
         with writing(file_destination(Path(path)), overwrite=True, keep=False) as writer:
             writer.save(Checkpoint({part.name: part}))

@@ -1,10 +1,5 @@
 """The names and codes on which the reader and the writer agree."""
 
-import ml_dtypes
-import numpy as np
-
-from ckpttool.tensor import DType
-
 VERSION = 1
 METADATA = "__metadata__"
 DOCUMENT = "ckpt"
@@ -12,14 +7,15 @@ OWN = "__ckpt__/"
 LOSS_HISTORY = OWN + "loss_history"
 LOSS_WIDTHS = OWN + "loss_history_widths"
 
-DTYPES: dict[str, DType] = {
-    "BOOL": np.dtype(np.bool_),
-    **{f"{kind.upper()}{8 * size}": np.dtype(f"{kind}{size}") for kind in "ui" for size in (1, 2, 4, 8)},
-    **{f"F{8 * size}": np.dtype(f"f{size}") for size in (2, 4, 8)},
-    "C64": np.dtype(np.complex64),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+DTYPES = {
+    "BOOL": "bool",
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "C64": "complex64",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
 }
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 

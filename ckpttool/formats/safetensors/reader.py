@@ -12,6 +12,7 @@ import xxhash
 from ckpttool import limits
 from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.errors import DamageError, InputError
+from ckpttool.formats.dtypes import resolve_dtype
 from ckpttool.formats.safetensors import layout, values
 from ckpttool.formats.source import Source, reading
 from ckpttool.table import Table
@@ -44,7 +45,7 @@ def _read_header(source: Source) -> tuple[dict[str, Tensor], dict[str, str]]:
         if entry["dtype"] not in layout.DTYPES:
             raise InputError(f"{source.path}: {name} is {entry['dtype']}, which ckpt does not read. Cast it first.")
         offset = 8 + length + entry["data_offsets"][0]
-        tensors[name] = source.tensor(offset, layout.DTYPES[entry["dtype"]], tuple(entry["shape"]))
+        tensors[name] = source.tensor(offset, resolve_dtype(layout.DTYPES[entry["dtype"]]), tuple(entry["shape"]))
     return tensors, metadata
 
 

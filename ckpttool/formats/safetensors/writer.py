@@ -74,10 +74,10 @@ def _document(checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> dict[str, A
 def _entries(tensors: dict[str, Tensor]) -> dict[str, Any]:
     entries, offset = {}, 0
     for name, tensor in tensors.items():
-        if tensor.dtype not in layout.CODES:
+        if tensor.dtype.name not in layout.CODES:
             raise _unfit(f"{name} is {tensor.dtype}, which the format lacks")
         span = [offset, offset := offset + tensor.nbytes]
-        entries[name] = {"dtype": layout.CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+        entries[name] = {"dtype": layout.CODES[tensor.dtype.name], "shape": tensor.shape, "data_offsets": span}
     return entries
 
 

@@ -1,0 +1,11 @@
+import numpy as np
+
+from ckpttool import open_checkpoint
+
+
+def test_the_demo_runs_the_main_job_and_learns(ckpt, tmp_path):
+    out = ckpt("demo", tmp_path).out
+    assert all(f"$ ckpt {command} " in out for command in ("inspect", "convert", "resume-train"))
+    losses = open_checkpoint(tmp_path / "model.safetensors").loss_history.values
+    assert np.all(losses[-10:].mean(0) < losses[:10].mean(0) / 2)
+    assert "not an empty folder" in ckpt("demo", tmp_path, code=2).err

@@ -1,0 +1,67 @@
+import re
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+
+from tests.families.formulas import face_batch
+from tests.helpers import FACE_FLAGS, exact, stored, tree, unpickle
+
+
+def layout(value):
+    """Types, keys, order, shapes and dtypes, without the values."""
+    if isinstance(value, dict):
+        return [(key, layout(item)) for key, item in value.items()]
+    if isinstance(value, list):
+        return [layout(item) for item in value[:2]]
+    return type(value), getattr(value, "shape", None), getattr(value, "dtype", None)
+
+
+@pytest.mark.parametrize("folder", ["saehd-liae-ud", "saehd-df-gan"])
+def test_training_carries_on_and_keeps_deepfacelabs_layout(ckpt, copy_of, folder):
+    model, original = copy_of(folder), copy_of(folder, "original")
+    result = ckpt("resume-train", model, *FACE_FLAGS, "--steps", 30)
+    assert re.search(r"iteration 50  src \d\.\d+  dst \d\.\d+  .*s/step  0:00:00 left", result.err)
+
+    assert {path.name for path in model.iterdir()} == {path.name for path in original.iterdir()} | {"tiny_SAEHD_ckpt"}
+    for name in stored(original):
+        assert layout(unpickle(model / name)) == layout(unpickle(original / name))
+    before, after = (unpickle(each / "tiny_SAEHD_data.dat") for each in (original, model))
+    assert (
+        after["iter"] == len(after["loss_history"]) == unpickle(model / "tiny_SAEHD_src_dst_opt.npy")["iters:0"] == 50
+    )
+    assert after["loss_history"][:20] == before["loss_history"]
+    assert exact(after["sample_for_preview"]) == exact(before["sample_for_preview"])
+    assert re.search(r"Current iteration: 50 ", (model / "tiny_SAEHD_summary.txt").read_text())
+    assert cv2.imread(str(model / "tiny_SAEHD_ckpt/preview.png")).shape == (2 * 64, 5 * 64, 3)
+    [kept] = (model / "tiny_SAEHD_ckpt/history").iterdir()
+    assert stored(kept) == stored(original)
+
+
+def test_output_leaves_the_source_alone(ckpt, model, tmp_path):
+    before = tree(model)
+    command = ["resume-train", model, *FACE_FLAGS, "--until", 21, "--output", tmp_path / "out"]
+    ckpt(*command)
+    assert tree(model) == before
+    assert unpickle(tmp_path / "out/tiny_SAEHD_data.dat")["iter"] == 21
+    assert "--force" in ckpt(*command, code=2).err
+
+
+def test_a_dry_run_reports_the_next_steps_losses_and_changes_nothing(ckpt, model, tmp_path):
+    np.savez(tmp_path / "data.npz", **face_batch(0, 5, 64))
+    before = tree(model)
+    out = ckpt("resume-train", model, "--data", tmp_path / "data.npz", "--dry-run").out
+    assert tree(model) == before
+    preview = Path(re.search(r"Preview: (.*)", out)[1])
+    assert preview.read_bytes().startswith(b"\x89PNG")
+    preview.unlink()
+    ckpt("resume-train", model, "--data", tmp_path / "data.npz", "--steps", 1)
+    src, dst = unpickle(model / "tiny_SAEHD_data.dat")["loss_history"][-1]
+    assert f"src {src:.4f}  dst {dst:.4f}" in out
+
+
+def test_a_goal_that_is_reached_changes_nothing(ckpt, model):
+    before = tree(model)
+    assert "Nothing to train" in ckpt("resume-train", model, *FACE_FLAGS, "--until", 20).out
+    assert tree(model) == before

@@ -1,0 +1,49 @@
+import shutil
+from dataclasses import dataclass
+
+import pytest
+from click.testing import CliRunner
+from hypothesis import HealthCheck, settings
+
+from ckpttool.cli import main
+from tests.paths import FOLDERS
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def copy_of(tmp_path):
+    def copy(folder, name="model"):
+        return shutil.copytree(FOLDERS / folder, tmp_path / name)
+
+    return copy
+
+
+@pytest.fixture
+def model(copy_of):
+    """A liae-ud model named tiny, at iteration 20, as DeepFaceLab saved it."""
+    return copy_of("saehd-liae-ud")
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def ckpt():
+    """Runs the command line in this process, and checks the exit code."""
+
+    def run(*arguments, code=0):
+        result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == code, result.output
+        assert "Traceback" not in result.output
+        assert "has a fault" not in result.output
+        return Result(result.exit_code, result.stdout, result.stderr)
+
+    return run

@@ -1,0 +1,129 @@
+import json
+import os
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+from ckpttool import (
+    Checkpoint,
+    DamageError,
+    InputError,
+    Part,
+    Tensor,
+    convert,
+    limits,
+    open_checkpoint,
+    save_checkpoint,
+)
+from tests.formats.test_pickles import materialized
+from tests.helpers import exact, unpickle
+from tests.strategies import arrays, plain_data
+
+
+@pytest.fixture
+def converted(model, tmp_path):
+    return convert(model, tmp_path / "model.safetensors").path
+
+
+def metadata_of(path):
+    with safe_open(path, "numpy") as file:
+        return file.metadata()
+
+
+def test_the_library_reads_every_tensor_under_its_name(model, converted):
+    expected = {"__ckpt__/loss_history": np.array(unpickle(model / "tiny_SAEHD_data.dat")["loss_history"])}
+    for path in model.glob("*.npy"):
+        part = path.stem.removeprefix("tiny_SAEHD_")
+        expected |= {f"{part}/{key[:-2]}": np.asarray(value) for key, value in unpickle(path).items()}
+    assert exact(dict(sorted(load_file(converted).items()))) == exact(dict(sorted(expected.items())))
+
+
+def test_the_document_is_plain_json(model, converted):
+    document = json.loads(metadata_of(converted)["ckpt"])
+    assert [document[key] for key in ("version", "name", "family", "iteration")] == [1, "tiny", "SAEHD", 20]
+    assert document["options"] == unpickle(model / "tiny_SAEHD_data.dat")["options"]
+    assert document["digests"].keys() == load_file(converted).keys()
+
+
+def test_the_same_input_gives_the_same_bytes(model, converted, tmp_path):
+    assert convert(model, tmp_path / "again.safetensors").path.read_bytes() == converted.read_bytes()
+    assert convert(converted, tmp_path / "copy.safetensors").path.read_bytes() == converted.read_bytes()
+
+
+def test_the_mode_follows_the_umask(model, tmp_path):
+    before = os.umask(0o027)
+    try:
+        assert convert(model, tmp_path / "m.safetensors").path.stat().st_mode & 0o777 == 0o640
+    finally:
+        os.umask(before)
+
+
+@given(value=plain_data, tensors=st.dictionaries(st.text("ab/é", min_size=1), arrays))
+def test_any_options_and_tensors_come_back_exactly(tmp_path_factory, value, tensors):
+    path = tmp_path_factory.mktemp("any") / "m.safetensors"
+    part = Part("net", {key: Tensor.of(array) for key, array in tensors.items()})
+    save_checkpoint(Checkpoint({"net": part}, "a", "Fork", 5, {"option": value}, extras={7: value}), path)
+    back = open_checkpoint(path)
+    assert exact(materialized([back.options, back.extras])) == exact([{"option": value}, {7: value}])
+    assert exact(materialized(back.parts["net"].tensors)) == exact(tensors)
+
+
+def test_a_foreign_file_keeps_its_tensors_and_metadata(tmp_path):
+    tensors = {"h.0.w": np.ones((2, 3), ml_dtypes.bfloat16), "ids": np.arange(3), "odd": np.ones(3, "u1")}
+    save_file(tensors, tmp_path / "in.safetensors", {"format": "pt"})
+    out = convert(tmp_path / "in.safetensors", tmp_path / "out.safetensors").path
+    assert exact(sorted(load_file(out).items())) == exact(sorted(tensors.items()))
+    assert metadata_of(out)["format"] == "pt"
+
+
+def test_an_altered_byte_is_noticed(converted, tmp_path):
+    data = bytearray(converted.read_bytes())
+    data[-100] ^= 1
+    converted.write_bytes(data)
+    with pytest.raises(DamageError, match=r"src_dst_opt/vs_decoder.* has changed"):
+        convert(converted, tmp_path / "back")
+    assert not (tmp_path / "back").exists()
+
+
+@pytest.mark.parametrize("length", [20, 5000, -1])
+def test_a_cut_file(converted, length):
+    converted.write_bytes(converted.read_bytes()[:length])
+    with pytest.raises(DamageError, match="cut short"):
+        open_checkpoint(converted)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": 2}, "later ckpt"),
+        ({"iteration": "x"}, "metadata is damaged"),
+        ({"parts": []}, "does not list"),
+        ({"digests": {"encoder/gone": "0"}}, "lacks encoder/gone"),
+        ({"name": "../outside"}, "not a plain file name"),
+    ],
+)
+def test_a_wrong_document(converted, tmp_path, change, message):
+    document = json.loads(metadata_of(converted)["ckpt"]) | change
+    save_file(load_file(converted), tmp_path / "edited.safetensors", {"ckpt": json.dumps(document)})
+    before = sorted(tmp_path.iterdir())
+    with pytest.raises(InputError, match=message):
+        convert(tmp_path / "edited.safetensors", tmp_path / "back")
+    assert sorted(tmp_path.iterdir()) == before
+
+
+def test_two_keys_with_one_name_are_refused(tmp_path):
+    part = Part("net", {"w": Tensor.of(1.0), "w:0": Tensor.of(2.0)})
+    with pytest.raises(InputError, match="stands twice"):
+        save_checkpoint(Checkpoint({"net": part}), tmp_path / "m.safetensors")
+
+
+def test_a_header_too_large_for_the_library_is_never_written(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "HEADER_BYTES", 1000)
+    with pytest.raises(InputError, match="header would pass"):
+        convert(model, tmp_path / "m.safetensors")
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]

@@ -1,0 +1,77 @@
+"""Reading and changing stored models with plain pickle, independently of ckpt."""
+
+import pickle
+import warnings
+from contextlib import contextmanager
+
+import numpy as np
+
+from tests.paths import FACES
+
+FACE_FLAGS = ("--src", FACES / "src", "--dst", FACES / "dst")
+FACE_PATHS = {"src": FACES / "src", "dst": FACES / "dst"}
+TINY = {"resolution": 64, "ae_dims": 8, "e_dims": 4, "d_dims": 4, "d_mask_dims": 2, "batch_size": 2, "gan_dims": 4}
+
+
+def set_flags(options):
+    return [word for key, value in options.items() for word in ("--set", f"{key}={value}")]
+
+
+def unpickle(path):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # NumPy 2 frowns on the name numpy.core
+        return pickle.loads(path.read_bytes())
+
+
+@contextmanager
+def editing(path):
+    content = unpickle(path)
+    yield content
+    path.write_bytes(pickle.dumps(content, 4))
+
+
+def exact(value):
+    """A form in which == compares types, order, dtypes, shapes and bits."""
+    match value:
+        case np.ndarray() | np.generic():
+            return type(value), value.dtype, value.shape, value.tobytes()
+        case dict():
+            return dict, [(exact(key), exact(item)) for key, item in value.items()]
+        case list() | tuple():
+            return type(value), list(map(exact, value))
+        case set():
+            return set, sorted(map(repr, value))
+    return type(value), repr(value)
+
+
+def stored(folder):
+    """The content of each of a folder's model pickles, by file name."""
+    files = [*folder.glob("*.npy"), *folder.glob("*_data.dat")]
+    return {path.name: exact(unpickle(path)) for path in files}
+
+
+def tree(folder):
+    """Everything under a folder."""
+    return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def rename_model(folder, old, new):
+    for path in list(folder.iterdir()):
+        if path.name.startswith(f"{old}_"):
+            path.rename(folder / (new + path.name.removeprefix(old)))
+
+
+def reference_array(entry):
+    return np.array(entry["data"], entry.get("dtype", "float32")).reshape(entry["shape"])
+
+
+class NamesCode:
+    """Unpickling this would make a folder."""
+
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        import os
+
+        return os.mkdir, (self.path,)

@@ -1,0 +1,197 @@
+import errno
+import shutil
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ckpttool import Checkpoint, DamageError, InputError, Part, Tensor, WorkError, open_checkpoint, save_checkpoint
+from ckpttool.store import disk
+from ckpttool.store.locate import find
+from ckpttool.store.writer import writing
+from tests.helpers import editing, rename_model, tree
+
+STEPS = ("create", "sync", "sync_folder", "make_folder", "replace", "remove")
+
+
+def version(number, parts):
+    made = {name: Part(name, {"w:0": Tensor.of(np.full(3, number, "f4"))}) for name in parts}
+    return Checkpoint(made, "a", "Fork", number, {"version": number}, seed=number)
+
+
+OLD, NEW = version(1, ["encoder", "inter", "GAN"]), version(2, ["encoder", "inter", "decoder"])
+
+
+def facts(checkpoint):
+    values = {name: part.tensors["w:0"].read().tolist() for name, part in checkpoint.parts.items()}
+    return checkpoint.iteration, checkpoint.seed, values
+
+
+def finish_interrupted_save(path):
+    with writing(find(path), overwrite=True, keep=False):
+        pass
+
+
+class Killed(BaseException):
+    pass
+
+
+def save_failing_at(step, path, error):
+    """Whether the save got through. After a kill, no later step happens either, not even tidying up."""
+    calls = count()
+
+    def failing(original):
+        def call(*arguments):
+            number = next(calls)
+            if number == step or (number > step and isinstance(error, Killed)):
+                raise error
+            return original(*arguments)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in STEPS:
+            patch.setattr(disk, name, failing(getattr(disk, name)))
+        try:
+            save_checkpoint(NEW, path, force=True)
+        except (Killed, WorkError):
+            return False
+    return next(calls) <= step
+
+
+@pytest.mark.parametrize("error", [Killed(), OSError(errno.ENOSPC, "No space left on device")], ids=["kill", "full"])
+@pytest.mark.parametrize("name", ["folder", "model.safetensors"])
+def test_a_save_that_fails_at_any_step_leaves_the_old_model_or_the_new(tmp_path, name, error):
+    seen = []
+    for step in count():
+        path = tmp_path / str(step) / name
+        save_checkpoint(OLD, path)
+        is_done = save_failing_at(step, path, error)
+        before = tree(path.parent)
+        seen.append(facts(open_checkpoint(path)))
+        assert tree(path.parent) == before, "reading changes nothing"
+        finish_interrupted_save(path)
+        assert facts(open_checkpoint(path)) == seen[-1]
+        assert not [each for each in path.parent.rglob("*") if each.name in ("staging", "commit.json")]
+        if is_done:
+            break
+    commit_point = seen.index(facts(NEW))
+    assert seen == [facts(OLD)] * commit_point + [facts(NEW)] * (len(seen) - commit_point)
+    assert 5 < commit_point < len(seen) - 5
+
+
+@pytest.fixture
+def interrupted(tmp_path, monkeypatch):
+    """A folder whose save was committed, and killed with only the encoder in place."""
+    save_checkpoint(OLD, tmp_path)
+    original = disk.replace
+
+    def replace_until_inter(source, target):
+        if target == tmp_path / "a_Fork_inter.npy":
+            raise Killed
+        original(source, target)
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(disk, "replace", replace_until_inter)
+        save_checkpoint(NEW, tmp_path, force=True)
+    return tmp_path
+
+
+def test_an_interrupted_save_survives_a_copy_and_a_rename(interrupted, tmp_path_factory):
+    copy = shutil.copytree(interrupted, tmp_path_factory.mktemp("copy") / "m", copy_function=shutil.copy)
+    rename_model(copy, "a", "b")
+    assert facts(open_checkpoint(copy)) == facts(NEW)
+    finish_interrupted_save(copy)
+    assert facts(open_checkpoint(copy)) == facts(NEW)
+
+
+def test_an_interrupted_save_never_undoes_later_training(interrupted):
+    with editing(interrupted / "a_Fork_data.dat") as state:
+        state["iter"] = 5000
+    assert open_checkpoint(interrupted).iteration == 5000
+    finish_interrupted_save(interrupted)
+    assert open_checkpoint(interrupted).iteration == 5000
+
+
+def test_a_damaged_staged_file_never_goes_live(interrupted):
+    staged = interrupted / "a_Fork_ckpt/staging/a_Fork_decoder.npy"
+    staged.write_bytes(bytes(staged.stat().st_size))
+    with pytest.raises(DamageError, match="interrupted save is damaged"):
+        finish_interrupted_save(interrupted)
+
+
+def test_all_is_synced_before_the_commit_point_and_data_dat_goes_last(tmp_path, monkeypatch):
+    events = []
+    for name, describe in {"sync": lambda stream: stream.name, "replace": lambda _, target: target}.items():
+        original = getattr(disk, name)
+
+        def record(*arguments, name=name, describe=describe, original=original):
+            events.append((name, Path(describe(*arguments)).name))
+            original(*arguments)
+
+        monkeypatch.setattr(disk, name, record)
+    save_checkpoint(NEW, tmp_path)
+    commit_point = events.index(("replace", "commit.json"))
+    assert all(("sync", name) in events[:commit_point] for _, name in events[commit_point + 1 :])
+    assert events[-1] == ("replace", "a_Fork_data.dat")
+
+
+def test_what_is_replaced_is_kept_as_a_copy(tmp_path):
+    save_checkpoint(OLD, tmp_path)
+    save_checkpoint(NEW, tmp_path, force=True)
+    [entry] = (tmp_path / "a_Fork_ckpt/history").iterdir()
+    assert facts(open_checkpoint(entry)) == facts(OLD)
+    assert all(path.stat().st_nlink == 1 for path in entry.glob("*.npy"))
+
+
+def test_a_second_writer_is_refused(tmp_path):
+    save_checkpoint(OLD, tmp_path)
+    with writing(find(tmp_path), overwrite=True, keep=False):
+        for _ in range(2):
+            with pytest.raises(InputError, match="another ckpt command"):
+                save_checkpoint(NEW, tmp_path, force=True)
+    save_checkpoint(NEW, tmp_path, force=True)
+
+
+def test_files_changed_under_a_writer_stay_and_its_save_is_set_aside(tmp_path):
+    save_checkpoint(OLD, tmp_path)
+    with writing(find(tmp_path), overwrite=True, keep=True) as writer:
+        with editing(tmp_path / "a_Fork_data.dat") as state:
+            state["iter"] = 5000
+        with pytest.raises(WorkError, match="another program changed"):
+            writer.save(NEW)
+    assert open_checkpoint(tmp_path).iteration == 5000
+    [entry] = (tmp_path / "a_Fork_ckpt/history").iterdir()
+    assert facts(open_checkpoint(entry)) == facts(NEW)
+
+
+def test_non_finite_weights_never_replace_a_model(tmp_path):
+    save_checkpoint(OLD, tmp_path)
+    ruined = replace(NEW, parts={"encoder": Part("encoder", {"w:0": Tensor.of([1.0, np.nan])})})
+    with pytest.raises(WorkError, match="encoder/w:0 holds NaN"):
+        save_checkpoint(ruined, tmp_path, force=True)
+    assert facts(open_checkpoint(tmp_path)) == facts(OLD)
+
+
+def test_a_file_that_a_virus_scanner_holds_is_tried_again(tmp_path, monkeypatch):
+    refusals, original = [PermissionError()] * 2, Path.replace
+
+    def held_at_first(source, target):
+        if refusals:
+            raise refusals.pop()
+        return original(source, target)
+
+    monkeypatch.setattr(Path, "replace", held_at_first)
+    save_checkpoint(NEW, tmp_path)
+    assert facts(open_checkpoint(tmp_path)) == facts(NEW)
+
+
+def test_a_vanished_folder_is_a_failed_save(tmp_path):
+    save_checkpoint(OLD, tmp_path / "mount")
+    with writing(find(tmp_path / "mount"), overwrite=True, keep=False) as writer:
+        shutil.rmtree(tmp_path / "mount")
+        with pytest.raises(WorkError, match="saving failed"):
+            writer.save(NEW)
+    assert not (tmp_path / "mount").exists()
