@@ -13,6 +13,7 @@ test: .venv/installed
 	$(BIN)/pytest
 
 bench: .venv/installed
+	$(BIN)/python -m compileall -q ckpttool  # as an installed package is
 	$(BIN)/python benchmarks/files.py
 
 .venv/installed: pyproject.toml

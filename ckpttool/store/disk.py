@@ -21,13 +21,6 @@ def write(stream: BinaryIO, data: bytes | memoryview) -> None:
     stream.write(data)
 
 
-def start_flushing(stream: BinaryIO) -> None:
-    """Have the disk work while more is being produced, so that `sync` has little left to wait for."""
-    if hasattr(os, "posix_fadvise"):
-        with suppress(OSError):  # only a hint
-            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 def sync(stream: BinaryIO) -> None:
     stream.flush()
     os.fsync(stream.fileno())

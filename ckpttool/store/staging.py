@@ -1,6 +1,7 @@
 """Writing a set of files, durably, where nothing looks for them yet."""
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -16,7 +17,7 @@ from ckpttool.tensor import raw_bytes
 
 Content: TypeAlias = Callable[[Sink], None]
 
-_FLUSH_BYTES = 16 << 20
+_SYNC_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -50,10 +51,11 @@ def stage(site: Site, contents: Mapping[str, Content]) -> dict[str, Receipt]:
 
 
 def write_durably(path: Path, content: Content) -> Receipt:
-    with disk.create(path) as stream:
-        sink = _RecordingSink(stream)
+    with disk.create(path) as stream, ThreadPoolExecutor(1, "sync") as background:
+        sink = _RecordingSink(stream, background)
         content(sink)
         disk.sync(stream)
+        sink.join()
     return Receipt(sink.size, sink.head, sink.digest.hexdigest())
 
 
@@ -71,18 +73,27 @@ def copy_of(path: Path) -> Content:
 
 
 class _RecordingSink:
-    def __init__(self, stream: BinaryIO) -> None:
+    """Syncs in the background as it goes, so that the disk works while the rest is being produced."""
+
+    def __init__(self, stream: BinaryIO, background: Executor) -> None:
         self.stream = stream
+        self.background = background
+        self.syncing: Future[None] | None = None
         self.digest = xxhash.xxh3_64()
-        self.size = self.head = self.flushed = 0
+        self.size = self.head = self.synced = 0
 
     def write(self, data: bytes | memoryview, /) -> None:
         self.digest.update(data)
         disk.write(self.stream, data)
         self.size += len(data)
-        if self.size - self.flushed >= _FLUSH_BYTES:
-            disk.start_flushing(self.stream)
-            self.flushed = self.size
+        if self.size - self.synced >= _SYNC_BYTES and (self.syncing is None or self.syncing.done()):
+            self.join()
+            self.syncing, self.synced = self.background.submit(disk.sync, self.stream), self.size
+
+    def join(self) -> None:
+        """Raise the background sync's error. The system reports a lost write only once, so none may be dropped."""
+        if self.syncing:
+            self.syncing.result()
 
     def reserve_head(self, size: int, /) -> None:
         self.size = self.head = self.stream.seek(size)

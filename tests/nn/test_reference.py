@@ -7,7 +7,7 @@ import pickle
 import numpy as np
 import pytest
 
-from ckpttool import nn
+from ckpttool import InputError, nn
 from tests.helpers import reference_array
 from tests.paths import REFERENCE
 
@@ -21,7 +21,7 @@ def is_built_in(case):
 
 
 def cases(kind):
-    chosen = [case for case in DOCUMENT["cases"] if case["kind"] == kind and is_built_in(case)]
+    chosen = [case for case in DOCUMENT["cases"] if case["kind"] == kind and ("layer" not in case or is_built_in(case))]
     return pytest.mark.parametrize("case", chosen, ids=lambda case: case["id"])
 
 
@@ -44,3 +44,39 @@ def test_init(case):
     assert values.std() == pytest.approx(case["std"], rel=0.03)
     if case["max_abs"] is not None:
         assert np.abs(values).max() == pytest.approx(case["max_abs"], rel=0.03)
+
+
+def node(description):
+    match description:
+        case {"stages": stages}:
+
+            class Model(nn.Module):
+                def build(self):
+                    for stage in stages:
+                        for attribute, child in stage:
+                            setattr(self, attribute, node(child))
+                        yield
+
+            return Model(name=description.get("name"))
+        case {"layer": layer, "options": options}:
+            return getattr(nn, layer)(**options, name=description.get("name"))
+        case {"list": items}:
+            return list(map(node, items))
+        case {"tuple": items}:
+            return tuple(map(node, items))
+        case {"dict": items}:
+            return {key: node(item) for key, item in items}
+    return description["other"]
+
+
+@cases("load")
+def test_load(case, tmp_path):
+    model = node(case["model"])
+    (tmp_path / "w.npy").write_bytes(pickle.dumps({key: reference_array(entry) for key, entry in case["file"].items()}))
+    if "error" in case:
+        with pytest.raises(InputError, match=case["error"]):
+            model.load(tmp_path / "w.npy")
+        return
+    assert model.load(tmp_path / "w.npy") == nn.LoadReport(True, tuple(case["missing"]), tuple(case["unused"]))
+    for key, entry in case["weights"].items():
+        np.testing.assert_allclose(model.weights_by_key[key].read(), reference_array(entry), strict=True, **TOLERANCE)

@@ -1,5 +1,6 @@
 import errno
 import shutil
+import threading
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -195,3 +196,14 @@ def test_a_vanished_folder_is_a_failed_save(tmp_path):
         with pytest.raises(WorkError, match="saving failed"):
             writer.save(NEW)
     assert not (tmp_path / "mount").exists()
+
+
+def test_an_error_of_a_background_sync_fails_the_save(tmp_path, monkeypatch):
+    def sync(stream):
+        if threading.current_thread() is not threading.main_thread():
+            raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(disk, "sync", sync)
+    with pytest.raises(WorkError, match="Input/output error"):
+        save_checkpoint(Checkpoint({"a": Part("a", {"w": Tensor.of(np.ones(3_000_000))})}), tmp_path / "a.npy")
+    assert tree(tmp_path) == {}

@@ -1,0 +1,43 @@
+"""Timing whole commands side by side. Needs a Unix, for the peak memory of a child process."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+Command = Sequence[str | Path]
+CKPT = (sys.executable, "-m", "ckpttool")
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    megabytes: float
+
+
+def run(command: Command) -> Run:
+    start = time.perf_counter()
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"failed: {' '.join(map(str, command))}")
+    return Run(time.perf_counter() - start, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024))
+
+
+def compare(title: str, ours: Command, peers: Mapping[str, Command], *, rounds: int, reset: Callable[[], None]) -> None:
+    """Runs take turns, so that a slow moment of the machine hits all alike. The first round only warms up."""
+    runs: dict[str, list[Run]] = {name: [] for name in ("ckpt", *peers)}
+    for _ in range(rounds + 1):
+        for name, command in {"ckpt": ours, **peers}.items():
+            reset()
+            runs[name].append(run(command))
+    print(title)
+    for name, (_, *measured) in runs.items():
+        seconds, megabytes = statistics.median(r.seconds for r in measured), max(r.megabytes for r in measured)
+        ratios = [our.seconds / their.seconds for our, their in zip(runs["ckpt"][1:], measured, strict=True)]
+        ratio = f"  ckpt takes {statistics.median(ratios):.2f} of this ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(f"  {name:<28}{seconds:6.2f} s {megabytes:6.0f} MB{'' if name == 'ckpt' else ratio}")
