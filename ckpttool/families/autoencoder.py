@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+from ckpttool.backend import Value, tf
 from ckpttool.nn import Conv2D, Dense, Module, ops
-from ckpttool.nn.backend import Value, tf
 
 
 @dataclass(frozen=True)

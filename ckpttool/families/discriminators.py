@@ -4,8 +4,8 @@ import math
 from functools import cache
 from itertools import pairwise, product
 
+from ckpttool.backend import Value, tf
 from ckpttool.nn import Conv2D, Conv2DTranspose, Module
-from ckpttool.nn.backend import Value, tf
 
 _MAX_LEVELS = 9
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ckpttool.backend import Value, tf
 from ckpttool.families.family import Inputs
 from ckpttool.nn import losses
-from ckpttool.nn.backend import Value, tf
 from ckpttool.nn.filters import gaussian_blur
 from ckpttool.tensor import Shape
 

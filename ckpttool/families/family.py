@@ -5,12 +5,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeAlias
 
+from ckpttool.backend import Value
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.data.recipe import FaceRecipe
-from ckpttool.families.options import Options
-from ckpttool.nn.backend import Value
 from ckpttool.nn.saveable import Saveable
 from ckpttool.optim.optimizer import Optimizer
+from ckpttool.options import Options
 from ckpttool.tensor import Shape
 
 Inputs: TypeAlias = Mapping[str, Value]

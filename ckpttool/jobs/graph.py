@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from ckpttool.backend import Value
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import InputError
 from ckpttool.families.registry import build, require_family
 from ckpttool.nn import Module, tracing
-from ckpttool.nn.backend import Value
 from ckpttool.tensor import Shape
 
 

@@ -1,6 +1,6 @@
 """Convolutions over channel-last images."""
 
-from ckpttool.nn.backend import Value, tf
+from ckpttool.backend import Value, tf
 from ckpttool.nn.module import Module
 from ckpttool.nn.weight import Weight
 

@@ -1,6 +1,6 @@
 """The fully connected layer."""
 
-from ckpttool.nn.backend import Value, tf
+from ckpttool.backend import Value, tf
 from ckpttool.nn.module import Module
 from ckpttool.nn.weight import Weight
 

@@ -6,7 +6,7 @@ On a CPU that is much faster than a depthwise convolution, above all backwards.
 
 import numpy as np
 
-from ckpttool.nn.backend import Value, tf
+from ckpttool.backend import Value, tf
 from ckpttool.tensor import Array
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ckpttool.nn.backend import Value, tf
+from ckpttool.backend import Value, tf
 from ckpttool.nn.filters import gaussian_blur, gaussian_windows
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
+from ckpttool.backend import tf
 from ckpttool.errors import InputError
 from ckpttool.nn import tracing
-from ckpttool.nn.backend import tf
 from ckpttool.nn.saveable import Saveable
 from ckpttool.nn.weight import Weight
 from ckpttool.tensor import Shape

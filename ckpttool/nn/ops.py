@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from ckpttool.nn.backend import Value, tf
+from ckpttool.backend import Value, tf
 
 
 def flatten(images: Value) -> Value:

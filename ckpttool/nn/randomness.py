@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ckpttool import seeding
-from ckpttool.nn.backend import Value, tf
+from ckpttool.backend import Value, tf
 from ckpttool.tensor import Shape
 
 

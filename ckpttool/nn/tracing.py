@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckpttool.nn.backend import Value, tf
+from ckpttool.backend import Value, tf
 from ckpttool.tensor import Shape
 
 

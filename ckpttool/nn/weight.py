@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ckpttool import seeding
+from ckpttool.backend import Value, tf
 from ckpttool.nn import initializers, tracing
-from ckpttool.nn.backend import Value, tf
 from ckpttool.nn.initializers import Initializer
 from ckpttool.tensor import Array, Shape, Tensor
 

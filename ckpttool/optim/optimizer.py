@@ -3,8 +3,8 @@
 import math
 from collections.abc import Mapping
 
+from ckpttool.backend import Value, tf
 from ckpttool.checkpoint import STEP_KEY
-from ckpttool.nn.backend import Value, tf
 from ckpttool.nn.randomness import Randomness
 from ckpttool.nn.saveable import Saveable
 from ckpttool.nn.weight import Weight

@@ -7,7 +7,7 @@ from typing import ClassVar, TypeAlias
 
 import numpy as np
 
-from ckpttool.nn.backend import Value, tf
+from ckpttool.backend import Value, tf
 
 Slots: TypeAlias = tuple[Value, ...]
 

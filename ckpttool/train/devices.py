@@ -5,8 +5,8 @@ import re
 import sys
 from contextlib import suppress
 
+from ckpttool.backend import tf
 from ckpttool.errors import InputError
-from ckpttool.nn.backend import tf
 
 
 def choose_device(request: str) -> str:

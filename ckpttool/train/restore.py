@@ -9,11 +9,11 @@ from ckpttool import seeding
 from ckpttool.checkpoint import STEP_KEY, Checkpoint, Part
 from ckpttool.errors import InputError, concerning, suggest
 from ckpttool.families.family import Family
-from ckpttool.families.options import Options
 from ckpttool.families.registry import build, known_family
 from ckpttool.health.fit import misfit
 from ckpttool.nn import Saveable
 from ckpttool.optim import Optimizer
+from ckpttool.options import Options
 from ckpttool.store.location import Location
 from ckpttool.table import Table
 from ckpttool.tensor import Tensor, in_memory

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from ckpttool.backend import Value, tf
 from ckpttool.data.batches import Batch
 from ckpttool.errors import WorkError
 from ckpttool.families.family import Family, Inputs, Objective, Phase
-from ckpttool.nn.backend import Value, tf
 from ckpttool.nn.randomness import Randomness
 from ckpttool.tensor import Array
 

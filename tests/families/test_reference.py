@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
+from ckpttool.backend import tf
 from ckpttool.families.registry import build, require_family
-from ckpttool.nn.backend import tf
 from ckpttool.nn.randomness import Randomness
 from ckpttool.store.locate import find
 from ckpttool.train.restore import restore

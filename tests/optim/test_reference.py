@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ckpttool import Tensor, nn, optim
-from ckpttool.nn.backend import tf
+from ckpttool.backend import tf
 from ckpttool.nn.randomness import Randomness
 from ckpttool.optim.rules import RULES
 from tests.helpers import reference_array

@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+from ckpttool.backend import Value, tf
 from ckpttool.families.autoencoder import Decoder, Encoder, Inter
 from ckpttool.families.saehd.options import SaehdOptions
 from ckpttool.nn import Module
-from ckpttool.nn.backend import Value, tf
 from ckpttool.nn.ops import jointly
 
 

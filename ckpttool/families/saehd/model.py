@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from ckpttool.backend import Value, tf
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.data.recipe import Augmentation, FaceRecipe
 from ckpttool.families import faces, variants
@@ -11,7 +12,6 @@ from ckpttool.families.family import Family, Inputs, Objective, Phase
 from ckpttool.families.saehd.generators import Df, Liae
 from ckpttool.families.saehd.options import SaehdOptions
 from ckpttool.nn import Module, losses
-from ckpttool.nn.backend import Value, tf
 from ckpttool.optim import AdaBelief, Optimizer, RMSprop
 
 _INTERS = ("inter", "inter_AB", "inter_B")

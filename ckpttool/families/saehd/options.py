@@ -7,7 +7,7 @@ from ckpttool.errors import InputError
 from ckpttool.families.autoencoder import Architecture
 from ckpttool.families.discriminators import patch_strides
 from ckpttool.families.faces import TV_AXES
-from ckpttool.families.options import Option, Options, boolean, choice, integer, number
+from ckpttool.options import Option, Options, boolean, choice, integer, number
 
 _WIDTH = integer(1, 8192)
 _WHILE_PRETRAINING = {

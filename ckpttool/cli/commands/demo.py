@@ -7,8 +7,8 @@ from pathlib import Path
 
 import click
 
-from ckpttool.cli import convert, init, inspect, resume_train
 from ckpttool.cli.command import PATH, Command
+from ckpttool.cli.commands import convert, init, inspect, resume_train
 from ckpttool.cli.terminal import out, say, text
 from ckpttool.errors import InputError
 

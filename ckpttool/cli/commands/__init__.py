@@ -1,0 +1,1 @@
+"""One thin module a command. Each offers it as `command`."""
