@@ -22,3 +22,10 @@ class FaceRecipe:
     src: Augmentation
     dst: Augmentation
     one_faceset: bool = False  # pretraining draws both sides from the same faces
+
+
+@dataclass(frozen=True)
+class MaskRecipe:
+    resolution: int
+    face_type: str
+    pretrain: bool  # on unlabelled faces, with their grey picture as the target

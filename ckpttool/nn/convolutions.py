@@ -1,41 +1,155 @@
 """Convolutions over channel-last images."""
 
+import math
+from collections.abc import Sequence
+from typing import TypeAlias, Unpack
+
+import numpy as np
+
 from ckpttool.backend import Value, tf
+from ckpttool.nn import initializers
+from ckpttool.nn.arguments import integer, refuse
+from ckpttool.nn.initializers import Initializer
+from ckpttool.nn.layer import KernelLayer, KernelOptions
 from ckpttool.nn.module import Module
-from ckpttool.nn.weight import Weight
+
+Padding: TypeAlias = str | int | Sequence[Sequence[int]]
 
 
-class Conv2D(Module):
-    """Pads `kernel_size // 2` zeros on all four sides.
+class _Convolution(KernelLayer):
+    def __init__(
+        self,
+        in_ch: int,
+        out_ch: int,
+        kernel_size: int,
+        strides: int,
+        channel_axes: tuple[int, int],
+        **options: Unpack[KernelOptions],
+    ) -> None:
+        self.kernel_size = size = integer("kernel_size", kernel_size)
+        self.strides = integer("strides", strides)
+        self.out_ch = out_ch
+        gain = 1 if size == 1 else math.sqrt(2)
+        super().__init__((size, size, *channel_axes), out_ch, gain / math.sqrt(size**2 * in_ch), **options)
 
-    That is DeepFaceLab's rule and not TensorFlow's `SAME`, which places the windows differently at stride 2.
+
+class Conv2D(_Convolution):
+    """`padding` is `SAME`, `VALID`, a count of zeros for all sides, or `[[top, bottom], [left, right]]`.
+
+    `SAME` pads half the kernel's extent, rounded down, on all four sides. That is DeepFaceLab's rule and not
+    TensorFlow's, which places the windows differently at stride 2.
     """
 
-    def __init__(self, in_ch: int, out_ch: int, kernel_size: int, strides: int = 1, *, name: str | None = None) -> None:
-        super().__init__(name=name)
-        self.strides = strides
-        self.margin = kernel_size // 2
-        self.weight = Weight((kernel_size, kernel_size, in_ch, out_ch), "glorot_uniform")
-        self.bias = Weight((out_ch,))
+    def __init__(
+        self,
+        in_ch: int,
+        out_ch: int,
+        kernel_size: int,
+        strides: int = 1,
+        padding: Padding = "SAME",
+        dilations: int = 1,
+        **options: Unpack[KernelOptions],
+    ) -> None:
+        in_ch, out_ch = integer("in_ch", in_ch), integer("out_ch", out_ch)
+        super().__init__(in_ch, out_ch, kernel_size, strides, (in_ch, out_ch), **options)
+        self._window = _Window(self.kernel_size, dilations, padding)
 
     def forward(self, x: Value) -> Value:
-        margins = [self.margin] * 2
-        y = tf.nn.conv2d(x, self.weight.value(), self.strides, [[0, 0], margins, margins, [0, 0]])
-        return tf.nn.bias_add(y, self.bias.value())
+        return self._biased(tf.nn.conv2d(x, self._window.spread(self._kernel()), self.strides, self._window.padding))
 
 
-class Conv2DTranspose(Module):
-    """Multiplies each side by `strides`."""
+class DepthwiseConv2D(_Convolution):
+    """Makes `depth_multiplier` neighbouring channels from each one. Pads like `Conv2D`."""
 
-    def __init__(self, in_ch: int, out_ch: int, kernel_size: int, strides: int = 2, *, name: str | None = None) -> None:
-        super().__init__(name=name)
-        self.strides = strides
-        self.out_ch = out_ch
-        self.weight = Weight((kernel_size, kernel_size, out_ch, in_ch), "glorot_uniform")
-        self.bias = Weight((out_ch,))
+    def __init__(
+        self,
+        in_ch: int,
+        kernel_size: int,
+        strides: int = 1,
+        padding: Padding = "SAME",
+        depth_multiplier: int = 1,
+        dilations: int = 1,
+        **options: Unpack[KernelOptions],
+    ) -> None:
+        in_ch, multiplier = integer("in_ch", in_ch), integer("depth_multiplier", depth_multiplier)
+        super().__init__(in_ch, in_ch * multiplier, kernel_size, strides, (in_ch, multiplier), **options)
+        self._window = _Window(self.kernel_size, dilations, padding)
 
     def forward(self, x: Value) -> Value:
-        _, height, width, _ = x.shape
-        shape = [tf.shape(x)[0], height * self.strides, width * self.strides, self.out_ch]
-        y = tf.nn.conv2d_transpose(x, self.weight.value(), shape, self.strides, "SAME")
-        return tf.nn.bias_add(y, self.bias.value())
+        kernel, strides = self._window.spread(self._kernel()), [1, self.strides, self.strides, 1]
+        return self._biased(tf.nn.depthwise_conv2d(x, kernel, strides, self._window.padding))
+
+
+class Conv2DTranspose(_Convolution):
+    """`SAME` multiplies each side by `strides`. `VALID` keeps the whole border, and `FULL` none of it."""
+
+    def __init__(
+        self,
+        in_ch: int,
+        out_ch: int,
+        kernel_size: int,
+        strides: int = 2,
+        padding: str = "SAME",
+        **options: Unpack[KernelOptions],
+    ) -> None:
+        in_ch, out_ch = integer("in_ch", in_ch), integer("out_ch", out_ch)
+        super().__init__(in_ch, out_ch, kernel_size, strides, (out_ch, in_ch), **options)
+        self._padding: str | list[list[int]] = padding
+        match padding:
+            case "SAME":
+                self._extra_side = 0
+            case "VALID":
+                self._extra_side = max(self.kernel_size - self.strides, 0)
+            case "FULL":
+                self._extra_side = 2 - self.strides - self.kernel_size
+                self._padding = _on_all_sides(self.kernel_size - 1)
+            case _:
+                refuse("padding", padding, "SAME, VALID or FULL")
+
+    def forward(self, x: Value) -> Value:
+        sides = [side * self.strides + self._extra_side for side in x.shape[1:3]]
+        shape = [tf.shape(x)[0], *sides, self.out_ch]
+        return self._biased(tf.nn.conv2d_transpose(x, self._kernel(), shape, self.strides, self._padding))
+
+
+def initialize_kernels_with(module: Module, initializer: "str | Initializer") -> None:
+    """Choose the kernel initializer of every convolution in `module`, for the next `init` or load with missing keys."""
+    for layer in (module, *module.layers.values()):
+        if isinstance(layer, _Convolution):
+            layer.weight.initializer = initializers.resolve(initializer, layer.weight.shape)
+
+
+class _Window:
+    """Where a kernel's taps fall on the padded image."""
+
+    def __init__(self, kernel_size: int, dilations: int, padding: Padding) -> None:
+        self._dilations = integer("dilations", dilations)
+        self._extent = (kernel_size - 1) * self._dilations + 1
+        self.padding = _explicit(padding, self._extent)
+
+    def spread(self, kernel: Value) -> Value:
+        """The kernel with zeros between its taps.
+
+        TensorFlow's own dilation lacks a gradient on the CPU, and its depthwise form is wrong beside a stride.
+        """
+        if self._dilations == 1:
+            return kernel
+        taps = np.eye(self._extent, dtype=kernel.dtype.as_numpy_dtype)[:: self._dilations]
+        return tf.einsum("ar,bs,abio->rsio", taps, taps, kernel)
+
+
+def _explicit(padding: Padding, extent: int) -> list[list[int]]:
+    match padding:
+        case "SAME":
+            return _on_all_sides(extent // 2)
+        case "VALID":
+            return _on_all_sides(0)
+        case int() | np.integer():
+            return _on_all_sides(integer("padding", padding, 0))
+        case [[_, _] as rows, [_, _] as columns]:
+            return [[0, 0], *([integer("padding", side, 0) for side in sides] for sides in (rows, columns)), [0, 0]]
+    refuse("padding", padding, "SAME, VALID, an integer or [[top, bottom], [left, right]]")
+
+
+def _on_all_sides(zeros: int) -> list[list[int]]:
+    return [[0, 0], [zeros, zeros], [zeros, zeros], [0, 0]]

@@ -7,6 +7,7 @@ import numpy as np
 
 from ckpttool import seeding
 from ckpttool.backend import Value, tf
+from ckpttool.errors import InputError
 from ckpttool.nn import initializers, tracing
 from ckpttool.nn.initializers import Initializer
 from ckpttool.tensor import Array, Shape, Tensor
@@ -28,10 +29,11 @@ class Weight:
     ) -> None:
         self.shape = tuple(map(int, shape))
         self.dtype = np.dtype(dtype)
-        self.initializer = initializers.resolve(initializer)
+        self.initializer = initializers.resolve(initializer, self.shape)
         self.trainable = trainable
         self._variable: Any = None
-        self._waiting = self.fresh(seeding.new_seed())
+        seed = seeding.new_seed()
+        self._waiting = Tensor(self.dtype, self.shape, lambda: self.fresh(seed).chunks())
 
     @property
     def size(self) -> int:
@@ -49,6 +51,11 @@ class Weight:
         """What a layer computes with."""
         return tf.zeros(self.shape, self.dtype) if tracing.is_active() else tf.convert_to_tensor(self.variable)
 
+    def update(self, value: Value) -> None:
+        """Replace the value from within a computation, as batch norm does with its running statistics."""
+        if not tracing.is_active():
+            self.variable.assign(tf.cast(value, self.dtype))
+
     def read(self) -> Array:
         return self.tensor().read()
 
@@ -60,7 +67,15 @@ class Weight:
 
     def fresh(self, seed: int) -> Tensor:
         """The value that the initializer gives for this seed, drawn when it is read."""
-        return Tensor.deferred(self.dtype, self.shape, lambda: self.initializer(self.shape, seeding.generator(seed)))
+        initializer = self.initializer
+
+        def draw() -> Array:
+            values = initializer(self.shape, seeding.generator(seed))
+            if not self.fits(np.shape(values)):
+                raise InputError(f"An initializer was asked for the shape {self.shape}, but gave {np.shape(values)}.")
+            return values
+
+        return Tensor.deferred(self.dtype, self.shape, draw)
 
     def fits(self, shape: Shape) -> bool:
         """Axes of size 1 do not count, as DeepFaceLab once stored biases with four axes."""

@@ -1,6 +1,5 @@
-"""The cases of reference/layers.json that are made of SAEHD's layers."""
+"""Every case of reference/layers.json."""
 
-import inspect
 import json
 import pickle
 
@@ -8,6 +7,7 @@ import numpy as np
 import pytest
 
 from ckpttool import InputError, nn
+from ckpttool.nn import conv_aware
 from tests.helpers import reference_array
 from tests.paths import REFERENCE
 
@@ -15,14 +15,17 @@ DOCUMENT = json.loads((REFERENCE / "layers.json").read_text())
 TOLERANCE = {"rtol": DOCUMENT["rtol"], "atol": DOCUMENT["atol"]}
 
 
-def is_built_in(case):
-    layer = getattr(nn, case["layer"], None)
-    return layer is not None and case["options"].keys() <= inspect.signature(layer).parameters.keys()
-
-
 def cases(kind):
-    chosen = [case for case in DOCUMENT["cases"] if case["kind"] == kind and ("layer" not in case or is_built_in(case))]
+    chosen = [case for case in DOCUMENT["cases"] if case["kind"] == kind]
     return pytest.mark.parametrize("case", chosen, ids=lambda case: case["id"])
+
+
+def assert_matches(values, entry):
+    np.testing.assert_allclose(values, reference_array(entry), strict=True, **TOLERANCE)
+
+
+def test_every_kind_of_case_has_a_test():
+    assert all(f"test_{case['kind']}" in globals() for case in DOCUMENT["cases"])
 
 
 @cases("layer")
@@ -31,8 +34,28 @@ def test_layer(case, tmp_path):
     weights = {f"{name}:0": reference_array(entry) for name, entry in case["weights"].items()}
     (tmp_path / "w.npy").write_bytes(pickle.dumps(weights))
     assert layer.load(tmp_path / "w.npy") == nn.LoadReport()
-    output = layer.run(*map(reference_array, case["inputs"]))
-    np.testing.assert_allclose(output, reference_array(case["output"]), strict=True, **TOLERANCE)
+    assert_matches(layer.run(*map(reference_array, case["inputs"])), case["output"])
+
+
+@cases("batchnorm_train")
+@pytest.mark.parametrize("compiled", [False, True])
+def test_batchnorm_train(case, compiled):
+    layer = nn.BatchNorm2D(**case["options"], name="layer")
+    layer.set_weights([reference_array(case["weights"][key.removesuffix(":0")]) for key in layer.weights_by_key])
+    call = nn.tf.function(layer.__call__, autograph=False) if compiled else layer
+    for step in case["steps"]:
+        assert_matches(call(nn.tf.constant(reference_array(step["input"])), training=step["training"]), step["output"])
+        assert_matches(layer.running_mean.read(), step["running_mean"])
+        assert_matches(layer.running_var.read(), step["running_var"])
+
+
+@cases("ca")
+def test_ca(case):
+    shape, rng, expected = tuple(case["shape"]), np.random.RandomState(case["rng"]), reference_array(case["spectra"])
+    spectra = conv_aware.draw_spectra(shape, rng)
+    signs = np.sign((spectra * expected).sum(-1, keepdims=True))
+    assert_matches((spectra * signs).astype("f4"), case["spectra"])
+    assert_matches(conv_aware.kernel_from(expected, shape, rng).astype("f4"), case["output"])
 
 
 @cases("init")
@@ -69,6 +92,22 @@ def node(description):
     return description["other"]
 
 
+@cases("names")
+def test_names(case, tmp_path):
+    model, entries = node(case["model"]), case["weights"]
+    assert list(model.weights) == [entry["name"] for entry in entries]
+    assert list(model.weights_by_key) == [entry["key"] for entry in entries]
+    assert [weight.trainable for weight in model.weights.values()] == [entry["trainable"] for entry in entries]
+    if case["layout"] == "current":
+        assert [list(weight.shape) for weight in model.weights.values()] == [entry["shape"] for entry in entries]
+
+    stored = {entry["key"]: np.random.default_rng(0).random(entry["shape"], "f4") for entry in entries}
+    (tmp_path / "w.npy").write_bytes(pickle.dumps(stored))
+    assert model.load(tmp_path / "w.npy") == nn.LoadReport()
+    for key, weight in model.weights_by_key.items():
+        assert np.array_equal(weight.read().squeeze(), stored[key].squeeze())
+
+
 @cases("load")
 def test_load(case, tmp_path):
     model = node(case["model"])
@@ -79,4 +118,4 @@ def test_load(case, tmp_path):
         return
     assert model.load(tmp_path / "w.npy") == nn.LoadReport(True, tuple(case["missing"]), tuple(case["unused"]))
     for key, entry in case["weights"].items():
-        np.testing.assert_allclose(model.weights_by_key[key].read(), reference_array(entry), strict=True, **TOLERANCE)
+        assert_matches(model.weights_by_key[key].read(), entry)
