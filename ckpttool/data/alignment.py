@@ -59,6 +59,10 @@ class Crop:
     def mask(self, mask: Array) -> Array:
         return self._apply(mask, cv2.INTER_LINEAR, cv2.BORDER_CONSTANT)
 
+    def sharp(self, values: Array) -> Array:
+        """How XSeg's training crops pictures and masks alike."""
+        return self._apply(values, cv2.INTER_LANCZOS4, cv2.BORDER_CONSTANT)
+
     def _apply(self, values: Array, interpolation: int, border: int) -> Array:
         size = (self.resolution, self.resolution)
         if self.matrix is None:

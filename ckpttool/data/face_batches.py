@@ -1,7 +1,6 @@
 """Batches for the models that swap faces: augmented src and dst samples with their masks."""
 
 import os
-from collections.abc import Collection
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -16,8 +15,7 @@ from ckpttool.data.face import Face
 from ckpttool.data.faceset import Faceset
 from ckpttool.data.geometry import Placement, Warp
 from ckpttool.data.order import Sampling
-from ckpttool.data.recipe import Augmentation, FaceRecipe
-from ckpttool.errors import InputError, suggest
+from ckpttool.data.recipe import Augmentation, FaceRecipe, require_choice
 from ckpttool.tensor import Array
 
 _Sample = dict[str, Array]
@@ -35,9 +33,9 @@ class FaceBatches:
     """Gives `warped_src`, `target_src`, `mask_src`, `eyes_mouth_src` and the same for `dst`, channel-last."""
 
     def __init__(self, src_faceset: Faceset, dst_faceset: Faceset, recipe: FaceRecipe, sampling: Sampling) -> None:
-        _require_choice("face_type", recipe.face_type, FACE_TYPE_OPTIONS)
+        require_choice("face_type", recipe.face_type, FACE_TYPE_OPTIONS)
         for augmentation in (recipe.src, recipe.dst):
-            _require_choice("ct_mode", augmentation.color_transfer, ["none", *color.TRANSFERS, *color.RANDOM_TRANSFERS])
+            require_choice("ct_mode", augmentation.color_transfer, ["none", *color.TRANSFERS, *color.RANDOM_TRANSFERS])
         self._resolution = recipe.resolution
         self._face_type = FACE_TYPE_OPTIONS[recipe.face_type]
         self._sampling = sampling
@@ -101,8 +99,3 @@ class FaceBatches:
         colors = cv2.resize(reference.picture(), (self._resolution, self._resolution))
         first = color.transfer_colors(mode, picture, colors, random)
         return first, color.transfer_colors(mode, picture, colors, random) if mode in color.RANDOM_TRANSFERS else first
-
-
-def _require_choice(option: str, value: str, choices: Collection[str]) -> None:
-    if value not in choices:
-        raise InputError(f"The option {option} cannot be {value!r}. {suggest(str(value), choices)}")

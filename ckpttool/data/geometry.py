@@ -7,8 +7,6 @@ import numpy as np
 
 from ckpttool.tensor import Array
 
-_MAX_DEGREES = 10
-_MAX_SHIFT = 0.05
 _FLIP_CHANCE = 0.4  # not a half: DeepFaceLab's models were trained so
 _NODE_JITTER = 0.24
 _NORMAL_CUTOFF = 2.5
@@ -37,24 +35,33 @@ class Warp:
 
 @dataclass(frozen=True, eq=False)
 class Placement:
-    """A small rotation, zoom and shift, and then perhaps a flip from left to right."""
+    """A rotation, zoom and shift, and then perhaps a flip from left to right."""
 
     matrix: Array
     flipped: bool
 
     @classmethod
-    def draw(cls, random: np.random.Generator, resolution: int, *, scale: float, flip: bool) -> "Placement":
-        degrees = random.uniform(-_MAX_DEGREES, _MAX_DEGREES)
+    def draw(
+        cls,
+        random: np.random.Generator,
+        resolution: int,
+        *,
+        scale: float,
+        flip: bool,
+        max_degrees: float = 10,
+        max_shift: float = 0.05,
+    ) -> "Placement":
+        degrees = random.uniform(-max_degrees, max_degrees)
         zoom = random.uniform(1 / (1 + scale), 1 + scale)
         matrix: Array = cv2.getRotationMatrix2D((resolution / 2, resolution / 2), degrees, zoom)
-        matrix[:, 2] += random.uniform(-_MAX_SHIFT, _MAX_SHIFT, 2) * resolution
+        matrix[:, 2] += random.uniform(-max_shift, max_shift, 2) * resolution
         return cls(matrix, random.random() < _FLIP_CHANCE and flip)
 
     def picture(self, picture: Array) -> Array:
         return self._apply(picture, cv2.INTER_CUBIC, cv2.BORDER_REPLICATE)
 
-    def mask(self, mask: Array) -> Array:
-        return self._apply(mask, cv2.INTER_LINEAR, cv2.BORDER_CONSTANT)
+    def mask(self, mask: Array, interpolation: int = cv2.INTER_LINEAR) -> Array:
+        return self._apply(mask, interpolation, cv2.BORDER_CONSTANT)
 
     def _apply(self, values: Array, interpolation: int, border: int) -> Array:
         moved = cv2.warpAffine(values, self.matrix, values.shape[:2], flags=interpolation, borderMode=border)

@@ -1,6 +1,9 @@
 """How a model wants its faces prepared."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
+
+from ckpttool.errors import InputError, suggest
 
 
 @dataclass(frozen=True)
@@ -29,3 +32,8 @@ class MaskRecipe:
     resolution: int
     face_type: str
     pretrain: bool  # on unlabelled faces, with their grey picture as the target
+
+
+def require_choice(option: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise InputError(f"The option {option} cannot be {value!r}. {suggest(str(value), choices)}")

@@ -1,0 +1,78 @@
+"""Batches for XSeg, which learns where the face is: augmented pictures with the masks to find in them."""
+
+import logging
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import cv2
+import numpy as np
+
+from ckpttool import seeding
+from ckpttool.data import masks
+from ckpttool.data.alignment import FACE_TYPE_OPTIONS, Crop
+from ckpttool.data.batches import Batch
+from ckpttool.data.face import Face
+from ckpttool.data.faceset import Faceset
+from ckpttool.data.mask_augmentation import Labelled, degraded, distorted, draw_distortion, with_background
+from ckpttool.data.order import Sampling
+from ckpttool.data.recipe import MaskRecipe, require_choice
+from ckpttool.errors import InputError
+
+_log = logging.getLogger(__name__)
+
+
+class MaskBatches:
+    """Gives `input` and `target`, channel-last, from the faces of all the facesets together."""
+
+    def __init__(self, facesets: Sequence[Faceset], recipe: MaskRecipe, sampling: Sampling) -> None:
+        require_choice("face_type", recipe.face_type, FACE_TYPE_OPTIONS)
+        self._recipe = recipe
+        self._sampling = sampling
+        faces = [face for faceset in facesets for face in faceset.faces]
+        paths = " and ".join(dict.fromkeys(str(faceset.path) for faceset in facesets))
+        self._faces = faces if recipe.pretrain else _labelled_among(faces, paths)
+
+    def batch(self, iteration: int) -> Batch:
+        indices = self._sampling.indices(len(self._faces), iteration, "labelled").tolist()
+        randoms = [seeding.generator(self._sampling.seed, "masks", iteration, slot) for slot in range(len(indices))]
+        sample = self._pretraining_sample if self._recipe.pretrain else self._training_sample
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            pictures, targets = zip(*pool.map(sample, indices, randoms), strict=True)
+        return {"input": np.stack(pictures), "target": np.stack(targets)[..., None]}
+
+    def _pretraining_sample(self, index: int, random: np.random.Generator) -> Labelled:
+        face = self._faces[index]
+        warp, placement = draw_distortion(random, self._recipe.resolution)
+        picture = placement.picture(warp.picture(self._crop(face).picture(face.picture()))).clip(0, 1)
+        return Labelled(picture, cv2.cvtColor(picture, cv2.COLOR_BGR2GRAY))
+
+    def _training_sample(self, index: int, random: np.random.Generator) -> Labelled:
+        sample = self._labelled(self._faces[index])
+        if random.random() < 0.5:
+            count = len(self._faces)
+            other = (index + random.integers(1, max(2, count))) % count  # a lone face is its own background
+            sample = with_background(sample, self._labelled(self._faces[other]), random)
+        sample = distorted(sample, random)
+        return Labelled(degraded(sample, random), sample.mask)
+
+    def _labelled(self, face: Face) -> Labelled:
+        mask = masks.polygon_mask(face) if face.polygons else (masks.face_mask(face) >= 0.5).astype(np.float32)
+        crop = self._crop(face)
+        return Labelled(crop.sharp(face.picture()), crop.sharp(mask))
+
+    def _crop(self, face: Face) -> Crop:
+        return Crop.of(face, FACE_TYPE_OPTIONS[self._recipe.face_type], self._recipe.resolution)
+
+
+def _labelled_among(faces: Sequence[Face], paths: str) -> list[Face]:
+    """Applied masks are an earlier model's guesses, so they count only where nobody drew anything."""
+    if drawn := [face for face in faces if face.polygons]:
+        return drawn
+    if applied := [face for face in faces if face.stored_mask is not None]:
+        _log.warning("%s: no face has a drawn outline, so XSeg learns from the masks that were applied.", paths)
+        return applied
+    raise InputError(
+        f"{paths}: no face has a drawn outline or an applied mask, so XSeg has nothing to learn from. "
+        "Label some faces in DeepFaceLab's XSeg editor, or pretrain with --set pretrain=true."
+    )
