@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from numbers import Integral, Real
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -10,13 +10,13 @@ from ckpttool.errors import InputError
 from ckpttool.tensor import DType
 
 
-def refuse(argument: str, value: object, expected: str) -> NoReturn:
-    raise InputError(f"{argument} must be {expected}, not {value!r}.")
+def refusal(argument: str, value: object, expected: str) -> InputError:
+    return InputError(f"{argument} must be {expected}, not {value!r}.")
 
 
 def integer(argument: str, value: Any, least: int = 1, most: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= (most or np.inf):
-        refuse(argument, value, f"one integer from {least} " + (f"to {most}" if most else "up"))
+        raise refusal(argument, value, f"one integer from {least} " + (f"to {most}" if most else "up"))
     return int(value)
 
 
@@ -30,7 +30,7 @@ def fraction(argument: str, value: Any) -> float:
 
 def flag(argument: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
-        refuse(argument, value, "True or False")
+        raise refusal(argument, value, "True or False")
     return bool(value)
 
 
@@ -38,11 +38,11 @@ def float_dtype(value: Any) -> DType:
     """Takes a name, or a dtype of NumPy or TensorFlow."""
     name = getattr(value, "name", getattr(value, "__name__", value))
     if name not in ("float32", "float16"):
-        refuse("dtype", value, "float32 or float16")
+        raise refusal("dtype", value, "float32 or float16")
     return np.dtype(str(name))
 
 
 def _number(argument: str, value: Any, expected: str, accepts: Callable[[float], bool]) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not accepts(float(value)):
-        refuse(argument, value, expected)
+        raise refusal(argument, value, expected)
     return float(value)

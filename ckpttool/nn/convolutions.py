@@ -8,7 +8,7 @@ import numpy as np
 
 from ckpttool.backend import Value, tf
 from ckpttool.nn import initializers
-from ckpttool.nn.arguments import integer, refuse
+from ckpttool.nn.arguments import integer, refusal
 from ckpttool.nn.initializers import Initializer
 from ckpttool.nn.layer import KernelLayer, KernelOptions
 from ckpttool.nn.module import Module
@@ -104,7 +104,7 @@ class Conv2DTranspose(_Convolution):
                 self._extra_side = 2 - self.strides - self.kernel_size
                 self._padding = _on_all_sides(self.kernel_size - 1)
             case _:
-                refuse("padding", padding, "SAME, VALID or FULL")
+                raise refusal("padding", padding, "SAME, VALID or FULL")
 
     def forward(self, x: Value) -> Value:
         sides = [side * self.strides + self._extra_side for side in x.shape[1:3]]
@@ -148,7 +148,7 @@ def _explicit(padding: Padding, extent: int) -> list[list[int]]:
             return _on_all_sides(integer("padding", padding, 0))
         case [[_, _] as rows, [_, _] as columns]:
             return [[0, 0], *([integer("padding", side, 0) for side in sides] for sides in (rows, columns)), [0, 0]]
-    refuse("padding", padding, "SAME, VALID, an integer or [[top, bottom], [left, right]]")
+    raise refusal("padding", padding, "SAME, VALID, an integer or [[top, bottom], [left, right]]")
 
 
 def _on_all_sides(zeros: int) -> list[list[int]]:
