@@ -1,6 +1,10 @@
 """Optimizers: an update rule inside a fixed sequence of optional stages."""
 
+from ckpttool.optim.gan import gan_optimizers
+from ckpttool.optim.gradients import average_gradients
 from ckpttool.optim.optimizer import Optimizer
-from ckpttool.optim.rules import AdaBelief, RMSprop, Rule
+from ckpttool.optim.rules.adabelief import AdaBelief
+from ckpttool.optim.rules.rmsprop import RMSprop
+from ckpttool.optim.rules.rule import Rule
 
-__all__ = ["AdaBelief", "Optimizer", "RMSprop", "Rule"]
+__all__ = ["AdaBelief", "Optimizer", "RMSprop", "Rule", "average_gradients", "gan_optimizers"]

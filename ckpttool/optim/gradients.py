@@ -1,0 +1,49 @@
+"""Gradients on their way to a rule: averaged over workers, and made dense."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from functools import reduce
+
+from ckpttool.backend import Value, tf
+from ckpttool.tensor import Shape
+
+
+def average_gradients(per_worker: Sequence[Mapping[str, Value]]) -> dict[str, Value]:
+    """The mean, by weight. A worker without a gradient counts as 0; if none has one, the mean is None."""
+    names = dict.fromkeys(name for gradients in per_worker for name in gradients)
+    return {name: _mean([gradients.get(name) for gradients in per_worker]) for name in names}
+
+
+def is_sparse(gradient: Value) -> bool:
+    return isinstance(gradient, tf.IndexedSlices)
+
+
+def dense(gradient: Value, shape: Shape) -> Value:
+    """The values of a row that is listed several times are summed."""
+    if is_sparse(gradient):
+        return tf.math.unsorted_segment_sum(gradient.values, gradient.indices, shape[0])
+    return gradient
+
+
+def listed_rows(gradient: Value, shape: Shape) -> Value:
+    """For each row, whether a sparse gradient lists it."""
+    listings = tf.math.unsorted_segment_sum(tf.ones_like(gradient.indices), gradient.indices, shape[0])
+    return tf.reshape(listings > 0, one_a_row(shape))
+
+
+def one_a_row(shape: Shape) -> Shape:
+    """The shape that holds a value for each row and broadcasts over the rest."""
+    return shape[:1] + (1,) * (len(shape) - 1)
+
+
+def _mean(gradients: Sequence[Value]) -> Value:
+    present = [gradient for gradient in gradients if gradient is not None]
+    if not present:
+        return None
+    if all(map(is_sparse, present)):
+        values = tf.concat([gradient.values for gradient in present], 0)
+        rows = tf.concat([gradient.indices for gradient in present], 0)
+        return tf.IndexedSlices(values / len(gradients), rows, present[0].dense_shape)
+    shape = next(gradient.shape for gradient in present if not is_sparse(gradient))
+    # From left to right, because add_n's order of addition is not fixed.
+    return reduce(operator.add, (dense(gradient, shape) for gradient in present)) / len(gradients)

@@ -1,0 +1,89 @@
+"""The settings of the stages around a rule."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, TypeVar
+
+from ckpttool.errors import InputError, suggest
+from ckpttool.nn.weight import Weight
+from ckpttool.optim import schedules
+from ckpttool.optim.fields import Axes, Checked, Flag, KeptShare, Limit, Multiplier, Positive, Rates, Steps
+from ckpttool.options import choice, integer, number
+from ckpttool.text import some_of
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stages(Checked):
+    """In the order in which they act. Each default turns its stage off."""
+
+    clipvalue: Limit = 0
+    clipnorm: Limit = 0
+    lr: Rates
+    decay: Annotated[str, choice("none", *schedules.DECAYS)] = "none"
+    decay_rate: Positive = 0.9
+    decay_steps: Annotated[int, integer(1)] = 50_000
+    decay_staircase: Flag = False
+    lr_cos: Steps = 0
+    lr_dropout: KeptShare = 1
+    clip_update: Limit = 0
+    weight_decay: Multiplier = 1
+    max_norm: Limit = 0
+    max_norm_axes: Axes = field(default_factory=dict)
+    ema_decay: Annotated[float, number(0, 1)] = 0
+    ema_debias: Flag = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.ema_decay == 1 and not self.ema_debias:
+            raise InputError("With ema_decay 1 the average would never move. Lower it, or turn on ema_debias.")
+        if self.max_norm and not self.max_norm_axes:
+            raise InputError("max_norm clips only the weights that max_norm_axes names, and that names none.")
+
+    def scheduled(self, xp: Any, rate: Any, count: Any, global_step: Any) -> Any:
+        """`rate` after decay and cosine. All are float64, of NumPy or of TensorFlow as `xp` is."""
+        if self.decay != "none":
+            periods = global_step / self.decay_steps
+            rate *= schedules.DECAYS[self.decay](
+                xp, self.decay_rate, xp.floor(periods) if self.decay_staircase else periods
+            )
+        if self.lr_cos:
+            rate *= schedules.cosine(xp, count, self.lr_cos)
+        return rate
+
+    def rates_of(self, weights: Mapping[str, Weight]) -> dict[str, float]:
+        if isinstance(self.lr, list):
+            if len(self.lr) != len(weights):
+                raise InputError(f"lr has {len(self.lr)} rates for {len(weights)} weights. Give one for each.")
+            return dict(zip(weights, self.lr, strict=True))
+        if isinstance(self.lr, dict):
+            rates = _by_full_name("lr", self.lr, weights)
+            if missing := [name for name in weights if name not in rates]:
+                raise InputError(f"lr has no rate for {some_of(missing)}. Give one for each weight.")
+            return rates
+        return dict.fromkeys(weights, self.lr)
+
+    def norm_axes_of(self, weights: Mapping[str, Weight]) -> dict[str, list[int]]:
+        """For the weights whose norm is clipped."""
+        axes_by_name = _by_full_name("max_norm_axes", self.max_norm_axes, weights) if self.max_norm else {}
+        for name, axes in axes_by_name.items():
+            shape = weights[name].shape
+            if len({axis % len(shape) for axis in axes if -len(shape) <= axis < len(shape)}) != len(axes):
+                raise InputError(f"max_norm_axes has {axes} for {name}, but must name distinct axes of {shape}.")
+        return axes_by_name
+
+
+def _by_full_name(option: str, given: Mapping[str, T], weights: Mapping[str, Weight]) -> dict[str, T]:
+    """The `:0` of a name may be left out."""
+    full_names = {name.removesuffix(":0"): name for name in weights}
+    found = {}
+    for name, value in given.items():
+        if (short := name.removesuffix(":0")) not in full_names:
+            raise InputError(
+                f"{option} names {name!r}, which this optimizer does not train. {suggest(short, full_names)}"
+            )
+        if full_names[short] in found:
+            raise InputError(f"{option} names {short} twice.")
+        found[full_names[short]] = value
+    return found
