@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from ckpttool.backend import tf
 from ckpttool.errors import InputError
 from ckpttool.nn import tracing
@@ -38,8 +40,9 @@ class Module(Saveable):
         return outputs
 
     def run(self, *arrays: Any, **options: Any) -> Any:
-        """`forward`, from NumPy arrays to NumPy arrays."""
-        outputs = self(*map(tf.constant, arrays), **options)
+        """`forward`, from NumPy arrays to NumPy arrays. NumPy's default, float64, is taken as float32."""
+        inputs = (tf.constant(x, "float32" if x.dtype == np.float64 else None) for x in map(np.asarray, arrays))
+        outputs = self(*inputs, **options)
         return tf.nest.map_structure(lambda output: output.numpy(), outputs)
 
     def output_shapes(self, *shapes: Shape, dtypes: Any = "float32") -> list[Shape]:

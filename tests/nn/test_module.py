@@ -27,7 +27,7 @@ def test_running_on_arrays():
     net = Staged(name="net")
     net.init(0)
     net.convs[0].set_weights([np.zeros((3, 3, 3, 4)), np.arange(4)])
-    assert np.array_equal(net.run(np.ones((1, 8, 8, 3), "f4")), np.broadcast_to(np.arange(4), (1, 4, 4, 4)))
+    assert np.array_equal(net.run(np.ones((1, 8, 8, 3))), np.broadcast_to(np.arange(4), (1, 4, 4, 4)))
     assert net.output_shapes((5, 6, 6, 3)) == [(5, 3, 3, 4)]
 
 
