@@ -32,8 +32,8 @@ def shift_levels(picture: Array, random: np.random.Generator) -> Array:
     black, new_black = random.uniform(0, 0.25, (2, 3)).astype(np.float32)
     white, new_white = random.uniform(0.75, 1, (2, 3)).astype(np.float32)
     gamma = random.uniform(0.5, 1.5, 3).astype(np.float32)
-    result: Array = np.clip((picture - black) / (white - black), 0, 1) ** (1 / gamma)
-    result = result * (new_white - new_black) + new_black
+    levels = np.clip((picture - black) / (white - black), 0, 1) ** (1 / gamma)
+    result: Array = levels * (new_white - new_black) + new_black
     return result
 
 

@@ -2,17 +2,12 @@ import numpy as np
 import pytest
 
 from ckpttool.data.geometry import Placement, Warp
+from tests.data.distributions import assert_uniform
 
 SIDE = 64
 Y, X = np.indices((SIDE, SIDE), np.float32)
 # A picture whose colours tell where each pixel came from.
 COORDINATES = np.dstack([X, Y, np.ones_like(X)])
-
-
-def assert_uniform(values, low, high):
-    assert low <= values.min() and values.max() <= high
-    shares = np.linspace(0, 1, 11)
-    assert np.quantile(values, shares) == pytest.approx(low + shares * (high - low), abs=0.04 * (high - low))
 
 
 def placements(scale=0.15, flip=True):
