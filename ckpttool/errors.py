@@ -27,12 +27,18 @@ class DamageError(InputError):
         code: str,
         cause: str,
         remedy: str = "Restore it from a backup, or copy it again from where it came.",
+        *,
+        tensor: str | None = None,
     ) -> None:
         super().__init__(f"{path}: {cause}. {remedy}")
         self.path = path
         self.code = code
         self.cause = cause
         self.remedy = remedy
+        self.tensor = tensor
+
+    def with_remedy(self, remedy: str) -> "DamageError":
+        return DamageError(self.path, self.code, self.cause, remedy, tensor=self.tensor)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

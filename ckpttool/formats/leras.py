@@ -28,12 +28,17 @@ def read_part(source: Source, name: str) -> Part:
 
 
 def write_part(tensors: Mapping[str, Tensor], sink: Sink) -> None:
-    write_pickle({key: _storable(tensor) for key, tensor in tensors.items()}, sink)
+    write_pickle({key: _pickled_form(tensor) for key, tensor in tensors.items()}, sink)
 
 
 def needs_widening(tensor: Tensor) -> bool:
     """Whether the dtype is one that NumPy alone cannot load, such as bfloat16. It is stored as float32."""
     return tensor.is_float and not issubclass(tensor.dtype.type, np.floating)
+
+
+def storable(tensor: Tensor) -> Tensor:
+    """The tensor as a weight file holds it."""
+    return tensor.astype(np.dtype(np.float32)) if needs_widening(tensor) else tensor
 
 
 def _read_counted_entries(source: Source, count: int, offset: int) -> dict[Any, Any]:
@@ -69,8 +74,7 @@ def _not_weights(source: Source, reason: str) -> DamageError:
     return DamageError(source.path, "not-a-checkpoint", cause, "Give a model folder, or one of its .npy files.")
 
 
-def _storable(tensor: Tensor) -> Any:
-    if needs_widening(tensor):
-        tensor = tensor.astype(np.dtype(np.float32))
+def _pickled_form(tensor: Tensor) -> Any:
+    tensor = storable(tensor)
     # DeepFaceLab stores a value without axes, such as its step counter, as a NumPy scalar.
     return tensor.read()[()] if tensor.shape == () else tensor

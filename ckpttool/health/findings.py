@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Literal
 
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import DamageError, InputError
 from ckpttool.families.registry import build, known_family
-from ckpttool.health.fit import misfit
+from ckpttool.health.fit import misfits
 from ckpttool.store.location import STATE, Location, Reading
 
 
@@ -17,16 +18,29 @@ class Finding:
 
     severity: Literal["error", "warning"]
     damage: DamageError
+    part: str | None = None
+    """The part that it concerns, `STATE` for the options, iteration and losses, or None for neither."""
+
+    @property
+    def code(self) -> str:
+        return self.damage.code
+
+    @property
+    def is_error(self) -> bool:
+        return self.severity == "error"
 
 
 def structural_findings(location: Location, reading: Reading) -> list[Finding]:
-    findings = [Finding("error", damage) for damage in reading.damage.values()]
+    """The first thing that is wrong with each part."""
+    findings = [Finding("error", damage, part) for part, damage in reading.damage.items()]
     if STATE not in reading.damage:
-        findings += [finding for part, finding in _misfits(location, reading.checkpoint) if part not in reading.damage]
+        by_part = groupby(fit_findings(location, reading.checkpoint), lambda finding: finding.part)
+        findings += [next(group) for part, group in by_part if part not in reading.damage]
     return findings
 
 
-def _misfits(location: Location, checkpoint: Checkpoint) -> Iterator[tuple[str, Finding]]:
+def fit_findings(location: Location, checkpoint: Checkpoint) -> Iterator[Finding]:
+    """Every way in which the parts are not those that the options call for."""
     family = known_family(checkpoint.family)
     if family is None:
         return
@@ -36,9 +50,9 @@ def _misfits(location: Location, checkpoint: Checkpoint) -> Iterator[tuple[str, 
     except InputError as error:
         cause, _, remedy = str(error).removesuffix(".").partition(". ")
         remedy = f"{remedy or 'Until that is changed, ckpt cannot train it'}."
-        yield STATE, Finding("warning", DamageError(location.path, "untrainable", cause, remedy))
+        yield Finding("warning", DamageError(location.path, "untrainable", cause, remedy), STATE)
         return
     for name, holder in model.parts.items():
-        if damage := misfit(holder, name, checkpoint.parts.get(name), location.part_path(name)):
+        for damage in misfits(holder, name, checkpoint.parts.get(name), location.part_path(name)):
             is_deleted = damage.code == "missing-part" and (holder.role == "optimizer" or family.may_be_deleted(name))
-            yield name, Finding("warning" if is_deleted or damage.code == "unknown-tensor" else "error", damage)
+            yield Finding("warning" if is_deleted or damage.code == "unknown-tensor" else "error", damage, name)

@@ -1,6 +1,5 @@
 """A model as DeepFaceLab keeps it: several files, flat in a folder that it may share with others."""
 
-import json
 import logging
 from dataclasses import replace
 from functools import partial
@@ -11,16 +10,16 @@ from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import DamageError
 from ckpttool.formats import data_dat, leras
 from ckpttool.formats.source import Source
-from ckpttool.formats.summary import write_summary
+from ckpttool.formats.summary import Summary, read_summary, write_summary
 from ckpttool.store import discovery
 from ckpttool.store.commit import current_path
-from ckpttool.store.discovery import DATA, SUMMARY, part_suffix
+from ckpttool.store.discovery import DATA, SUMMARY, TEMPORARY, part_suffix
 from ckpttool.store.location import STATE, Location, Reading
+from ckpttool.store.notes import Notes, read_notes
 from ckpttool.store.site import SIDECAR
-from ckpttool.store.staging import Content, content_of
+from ckpttool.store.staging import Content
 
 _NOTES = f"{SIDECAR}/state.json"
-_NOTES_VERSION = 1
 
 log = logging.getLogger(__name__)
 
@@ -56,10 +55,16 @@ class ModelFolder(Location):
             except DamageError as error:
                 damage[part] = error
         name, family = discovery.split_stem(self.site.stem)
+        try:
+            notes = self.read_notes()
+        except DamageError as error:
+            log.warning("%s: %s.", error.path, error.cause)
+            notes = Notes()
+        state = replace(state, seed=notes.seed, metadata=notes.metadata)
         return Reading(replace(state, parts=parts, name=name, family=family), damage)
 
     def read_state(self) -> Checkpoint:
-        """All but the name, the family and the parts."""
+        """What `data.dat` holds."""
         if not self.site.stem:
             return Checkpoint({})
         path = current_path(self.site, DATA)
@@ -69,18 +74,33 @@ class ModelFolder(Location):
             raise DamageError(self.site.path(DATA), "missing-state", cause, remedy)
         state = data_dat.read_state(Source.at(path))
         inherited = {key: value for key, value in self._default_options().items() if key not in state.options}
-        return replace(state, options=state.options | inherited, **self._read_notes())
+        return replace(state, options=state.options | inherited)
+
+    def read_notes(self) -> Notes:
+        path = current_path(self.site, _NOTES)
+        return read_notes(Source.at(path)) if path else Notes()
+
+    def read_summary(self) -> Summary:
+        path = current_path(self.site, SUMMARY)
+        return read_summary(Source.at(path)) if path else Summary()
+
+    def temporaries(self) -> dict[str, Path]:
+        """What DeepFaceLab wrote but did not get to rename, by the part, or `STATE`, that it was to become."""
+        files = discovery.visible_files(self.site.folder)
+        targets = {name.removesuffix(TEMPORARY): path for name, path in files.items() if name.endswith(TEMPORARY)}
+        names = discovery.group_by_model([*files, *targets]).get(self.site.stem, {}) | {STATE: self.site.stem + DATA}
+        return {part: targets[name] for part, name in names.items() if name in targets}
 
     def contents(self, checkpoint: Checkpoint) -> dict[str, Content]:
         stem = self.site.stem
+        notes = Notes(checkpoint.seed, checkpoint.metadata, data_dat.stored_iteration(checkpoint))
+        parts = checkpoint.map(lambda part, key, tensor: notes.recording(part.name, key, leras.storable(tensor))).parts
         contents: dict[str, Content] = {
-            part_suffix(stem, name): partial(leras.write_part, part.tensors) for name, part in checkpoint.parts.items()
+            part_suffix(stem, name): partial(leras.write_part, part.tensors) for name, part in parts.items()
         }
         if checkpoint.family is None:
             return contents
-        if checkpoint.seed is not None or checkpoint.metadata:
-            notes = {"version": _NOTES_VERSION, "seed": checkpoint.seed, "metadata": checkpoint.metadata}
-            contents[_NOTES] = content_of(json.dumps(notes).encode())
+        contents[_NOTES] = notes.write  # after the parts, whose digests it gathers as they are written
         contents[SUMMARY] = partial(write_summary, checkpoint, stem)
         contents[DATA] = partial(data_dat.write_state, checkpoint)
         return contents
@@ -97,17 +117,3 @@ class ModelFolder(Location):
         except DamageError as error:
             log.warning("%s: %s. Options that the model lacks take their built-in defaults.", path, error.cause)
             return {}
-
-    def _read_notes(self) -> dict[str, Any]:
-        path = current_path(self.site, _NOTES)
-        if path is None:
-            return {}
-        source = Source.at(path)
-        try:
-            notes = json.loads(source.read(0, source.size))
-        except (ValueError, RecursionError):
-            notes = None
-        match notes:
-            case {"seed": int() | None as seed, "metadata": dict(metadata)}:
-                return {"seed": seed, "metadata": {key: str(value) for key, value in metadata.items()}}
-        raise DamageError(path, "malformed", "the file is damaged", "Delete it; the model then gets a new seed.")

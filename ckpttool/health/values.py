@@ -1,0 +1,43 @@
+"""Findings about the numbers: those in the tensors, and those in the loss history."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from ckpttool.checkpoint import Checkpoint, Part
+from ckpttool.errors import DamageError
+from ckpttool.health.findings import Finding
+from ckpttool.health.losses import find_collapse, first_non_finite
+from ckpttool.health.scan import Scan
+from ckpttool.store.digests import Digest, altered_keys
+from ckpttool.store.location import STATE
+
+
+def tensor_findings(
+    part: Part, path: Path, scans: Mapping[str, Scan], recorded: Mapping[str, Digest]
+) -> Iterator[Finding]:
+    altered = set(altered_keys(recorded, {key: scan.digest for key, scan in scans.items()}))
+    for key, scan in scans.items():
+        label = key if path.stem.endswith(part.name) else f"{part.name}/{key}"
+        if failure := scan.failure:
+            damage = DamageError(failure.path, failure.code, failure.cause, failure.remedy, tensor=key)
+            yield Finding("error", damage, part.name)
+        elif key in altered:
+            cause = f"{label} has changed since it was saved (its digest differs)"
+            yield Finding("error", DamageError(path, "checksum", cause, tensor=key), part.name)
+        if scan.non_finite:
+            cause = f"{label} holds NaN or infinity in {scan.non_finite:,} of {part.tensors[key].size:,} values"
+            yield Finding("error", DamageError(path, "non-finite", cause, tensor=key), part.name)
+        if scan.lost_bytes:
+            cause = f"{label} has {scan.lost_bytes:,} bytes of zeros in a row, as a lost disk block leaves"
+            yield Finding("warning", DamageError(path, "zero-run", cause, tensor=key), part.name)
+
+
+def loss_findings(checkpoint: Checkpoint, path: Path) -> Iterator[Finding]:
+    history, iteration = checkpoint.loss_history, checkpoint.iteration or 0
+    if first := first_non_finite(history, iteration):
+        cause = f"the loss was NaN or infinite at iteration {first:,}"
+        yield Finding("warning", DamageError(path, "non-finite", cause), STATE)
+    if collapse := find_collapse(history, iteration):
+        jump = f"from {collapse.before:.3g} to {collapse.after:.3g}"
+        cause = f"the loss jumped {jump} at iteration {collapse.iteration:,}, and stayed there"
+        yield Finding("warning", DamageError(path, "collapse", cause), STATE)
