@@ -1,16 +1,17 @@
 """Against what DeepFaceLab's own sample processor gave for the reference faces."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
 
-from ckpttool.data import geometry
 from ckpttool.data.alignment import FACE_TYPE_OPTIONS, crop_matrix
 from ckpttool.data.color import transfer_colors
 from ckpttool.data.face import FaceType
 from ckpttool.data.face_batches import FaceBatches
 from ckpttool.data.faceset import Faceset, open_faceset
+from ckpttool.data.geometry import Placement
 from ckpttool.data.masks import polygon_mask
 from ckpttool.data.order import Sampling
 from ckpttool.data.pose import pitch_yaw_roll
@@ -42,8 +43,7 @@ def assert_matches(array, expected, *, values=2e-2, mean=5e-4):
 
 @every_face
 def test_samples(file, monkeypatch):
-    monkeypatch.setattr(geometry, "_MAX_DEGREES", 0)
-    monkeypatch.setattr(geometry, "_MAX_SHIFT", 0)
+    monkeypatch.setattr(Placement, "draw", partial(Placement.draw, max_degrees=0, max_shift=0))
     still = Augmentation(warp=False, flip=False, scale=0)
     faceset = Faceset(FACES, [face_at(file)])
     assert len(CASES[file]["samples"]) == 3
