@@ -77,9 +77,9 @@ class Optimizer(Saveable):
         highest = max(self._rates.values(), default=0)
         return float(self.stages.scheduled(np, highest, np.float64(count), np.float64(count + self._partner_steps())))
 
-    def restore(self, tensors: Mapping[str, Tensor], **how: Any) -> LoadReport:
+    def restore(self, tensors: Mapping[str, Tensor], *, seed: int | None = None) -> LoadReport:
         """An average that `tensors` lacks starts from its weight, so restore the weights first."""
-        report = super().restore(tensors, **how)
+        report = super().restore(tensors, seed=seed)
         for name, updater in self.updaters.items():
             if updater.average and slot_key(EMA, name) not in tensors:
                 updater.average.restart()

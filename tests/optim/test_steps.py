@@ -1,0 +1,226 @@
+"""What the reference cases leave open about a step."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from ckpttool import InputError, Tensor
+from ckpttool.backend import tf
+from ckpttool.nn.randomness import Randomness
+from ckpttool.optim import Optimizer, Rule, average_gradients
+from ckpttool.optim.rules import RULES
+from tests.optim.helpers import EVERY_STAGE, Net, bits, gradients_at, weight_of
+
+
+def sparse(rows, values):
+    return tf.IndexedSlices(tf.constant(values, tf.float32), tf.constant(rows, tf.int32))
+
+
+def trained(rule, options, step):
+    net = Net("net")
+    net.init(seed=1)
+    optimizer = Optimizer(rule, net.weights, name="opt", **options)
+    step(net, optimizer)
+    return {name: weight.read() for name, weight in (net.weights | optimizer.weights).items()}
+
+
+def assert_alike(found, expected):
+    assert found.keys() == expected.keys()
+    for name, value in expected.items():
+        np.testing.assert_allclose(found[name], value, rtol=1e-5, atol=1e-7, strict=True)
+
+
+class XlaDraws(Randomness):
+    """From one seed, XLA draws other numbers than TensorFlow's own kernel does."""
+
+    def keep_mask(self, *arguments):
+        draw = super().keep_mask
+        return tf.function(lambda: draw(*arguments), jit_compile=True, autograph=False)()
+
+
+def compiled(update):
+    def call(gradient, rate, random, rows):
+        fused = tf.function(lambda *tensors: update(*tensors, random, rows), jit_compile=True, autograph=False)
+        fused(gradient, rate)
+
+    return call
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_xla_compiles_one_weights_update(rule):
+    name, options = "net/matrix:0", EVERY_STAGE | {"clip_update": 0, "ema_debias": True}
+
+    def eagerly(net, optimizer):
+        optimizer.apply({name: gradients_at(0, net)[name]}, XlaDraws(0, 0))
+
+    def with_xla(net, optimizer):
+        optimizer.updaters[name].update = compiled(optimizer.updaters[name].update)
+        tf.function(optimizer.apply, autograph=False)({name: gradients_at(0, net)[name]})
+
+    assert_alike(trained(rule, options, with_xla), trained(rule, options, eagerly))
+
+
+def test_a_graph_with_a_lookup_trains_like_eager_code():
+    def steps(wrap):
+        def step(net, optimizer):
+            table = optimizer.trained["net/table:0"]
+
+            @wrap
+            def once(rows):
+                with tf.GradientTape() as tape:
+                    loss = tf.reduce_sum(tf.gather(table.value(), rows) ** 2)
+                optimizer.apply({"net/table:0": tape.gradient(loss, table.variable)})
+
+            once(tf.constant([0, 0, 3]))
+            once(tf.constant([3, 1, 1]))
+
+        return trained("nadam", EVERY_STAGE | {"ema_debias": True}, step)
+
+    in_graph = steps(lambda function: tf.function(function, autograph=False))
+    assert in_graph["opt/emacount_net/table_0:0"].tolist() == [[1], [1], [0], [2], [0]]
+    assert_alike(in_graph, steps(lambda same: same))
+
+
+@pytest.mark.parametrize(
+    ("options", "absent"), [({}, {"Cos", "Pow", "Sum", "Minimum", "SelectV2"}), (EVERY_STAGE, set())]
+)
+def test_a_graph_has_no_add_n_and_nothing_of_stages_that_are_off(options, absent):
+    net = Net("net")
+    optimizer = Optimizer("adabelief", net.weights, name="opt", **options)
+
+    @tf.function(autograph=False)
+    def step():
+        optimizer.apply(average_gradients([{name: weight.value() for name, weight in net.weights.items()}] * 3))
+
+    kinds = {operation.type for operation in step.get_concrete_function().graph.get_operations()}
+    assert "Sqrt" in kinds
+    assert not kinds & {"AddN", *absent}
+    assert any("Random" in kind for kind in kinds) == bool(options)
+
+
+def test_none_is_warned_of_once_and_a_frozen_weight_never(caplog):
+    weights = {name: weight_of([4]) for name in ("moving:0", "cut_off:0", "frozen:0")}
+    optimizer = Optimizer("momentum", weights, name="opt", lr=1, momentum=0, weight_decay=0.5, ema_decay=0.5)
+    optimizer.restore({"ema_cut_off_0:0": Tensor.of([0]), "ema_frozen_0:0": Tensor.of([0])})
+    for _ in range(2):
+        optimizer.apply({"moving:0": tf.ones(1), "cut_off:0": None})
+    assert [weight.read().item() for weight in weights.values()] == [-0.5, 4, 4]
+    assert [optimizer.slot("ema", name).read().item() for name in weights] == [1, 3, 3]
+    [message] = caplog.messages
+    assert "cut_off:0" in message
+    assert "frozen" not in message
+
+
+def test_a_step_without_any_gradient_only_counts():
+    net = Net("net")
+    optimizer = Optimizer("adam", net.weights, name="opt", **EVERY_STAGE, ema_debias=True)
+    before = bits(net.weights)
+    optimizer.apply({})
+    assert bits(net.weights) == before
+    assert optimizer.iters.read() == 1
+    assert optimizer.slot("emacount", "net/bias:0").read() == 0
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_rows_that_a_sparse_gradient_omits_decay_unless_the_rule_leaves_them(rule):
+    weight = weight_of([[2], [2], [2]])
+    optimizer = Optimizer(rule, {"w:0": weight}, name="opt", weight_decay=0.5)
+    optimizer.apply({"w:0": sparse([1], [[1]])})
+    assert weight.read()[[0, 2], 0].tolist() == [2 if rule in ("sgd", "nadam") else 1] * 2
+    assert weight.read()[1, 0] < 1
+
+
+def test_repeated_rows_are_summed_before_they_are_clipped():
+    weight = weight_of([0, 0])
+    Optimizer("sgd", {"w:0": weight}, name="opt", lr=1, clipvalue=3).apply({"w:0": sparse([0, 0], [2, 2])})
+    assert weight.read().tolist() == [-3, 0]
+
+
+def test_workers_may_differ_in_the_kind_of_gradient():
+    mean = average_gradients(
+        [
+            {"none": None, "some": tf.constant([2.0]), "sparse": sparse([0], [2]), "mixed": sparse([1], [2])},
+            {"none": None, "some": None, "sparse": sparse([2], [4]), "mixed": tf.constant([4.0, 4.0])},
+        ]
+    )
+    assert mean["none"] is None
+    assert mean["some"].numpy().tolist() == [1]
+    assert (mean["sparse"].indices.numpy().tolist(), mean["sparse"].values.numpy().tolist()) == ([0, 2], [1, 2])
+    assert mean["mixed"].numpy().tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_a_zero_gradient_leaves_a_float16_weight_alone(rule):
+    weight = weight_of([1], "float16")
+    Optimizer(rule, {"w:0": weight}, name="opt").apply({"w:0": tf.zeros(1, tf.float16)})
+    assert weight.read().tolist() == [1]
+
+
+@pytest.mark.parametrize(("dtype", "size", "precision"), [("float16", 1e4, 1e-3), ("float64", 1e100, 1e-14)])
+def test_norms_are_taken_in_a_dtype_that_holds_them(dtype, size, precision):
+    weight = weight_of([0, 0], dtype)
+    optimizer = Optimizer("sgd", {"w:0": weight}, name="opt", lr=1, clipnorm=1e-3)
+    optimizer.apply({"w:0": tf.constant([3 * size, 4 * size], dtype)})
+    np.testing.assert_allclose(weight.read(), [-6e-4, -8e-4], rtol=precision)
+
+
+def test_rates_in_a_list_go_to_the_weights_in_order():
+    weights = {"a:0": weight_of(0), "b:0": weight_of(0)}
+    optimizer = Optimizer("sgd", weights, name="opt", lr=[1, 4])
+    optimizer.apply({"b:0": tf.ones(()), "a:0": tf.ones(())})
+    assert [weight.read() for weight in weights.values()] == [-1, -4]
+    assert optimizer.rate(0) == 4
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda o: o.apply({"a:0": tf.ones(2), "b": tf.ones((2, 2))}), "does not train 'b'. Choose from: a:0, b:0"),
+        (lambda o: o.apply({"a:0": tf.ones(2), "b:0": tf.ones(2)}), r"shape \(2,\), but the weight has \(2, 2\)"),
+        (lambda o: o.apply({"a:0": tf.ones(2), "b:0": sparse([0], [[1]])}), "The gradient for b:0"),
+        (lambda o: o.subtract_flat([1] * 5), r"shape \(5,\), but opt needs \(6,\)"),
+        (lambda o: o.subtract_flat(np.ones((6, 1))), r"shape \(6, 1\)"),
+        (lambda o: o.swap(), "Set ema_decay"),
+        (lambda o: o.slot("ema", "a:0"), "It has: m, v"),
+    ],
+)
+def test_a_refused_call_changes_nothing(call, message):
+    weights = {"a:0": weight_of([1, 2]), "b:0": weight_of([[1, 2], [3, 4]])}
+    optimizer = Optimizer("adam", weights, name="opt")
+    before = bits(weights, optimizer.weights)
+    with pytest.raises(InputError, match=message):
+        call(optimizer)
+    assert bits(weights, optimizer.weights) == before
+
+
+@dataclass(frozen=True)
+class Adagrad(Rule):
+    name = "adagrad"
+    slots = ("total",)
+    floor: float = 0.1
+
+    def start(self, slot):
+        return self.floor
+
+    def update(self, gradient, slots, rate):
+        total = slots[0] + gradient**2
+        return rate * gradient / tf.sqrt(total), (total,)
+
+
+def test_a_users_rule_gets_its_options_the_stages_and_keys():
+    weight = weight_of(0)
+    optimizer = Optimizer(Adagrad(), {"w:0": weight}, name="opt", floor=16, lr=1, clipvalue=3, ema_decay=0.5)
+    optimizer.apply({"w:0": tf.constant(9.0)})
+    assert weight.read() == pytest.approx(-3 / 5)
+    assert list(optimizer.weights_by_key) == ["iters:0", "total_w_0:0", "ema_w_0:0"]
+
+
+def test_masks_have_their_probability_and_follow_seed_iteration_and_purpose():
+    def mask(seed, iteration, purpose):
+        return Randomness(seed, iteration).keep_mask(purpose, (100_000,), 0.3).numpy()
+
+    assert mask(1, 5, "a").mean() == pytest.approx(0.3, abs=0.005)
+    assert np.array_equal(mask(1, 5, "a"), mask(1, 5, "a"))
+    for other in (mask(2, 5, "a"), mask(1, 6, "a"), mask(1, 5, "b")):
+        assert (mask(1, 5, "a") & other).mean() == pytest.approx(0.09, abs=0.005)
