@@ -7,11 +7,37 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from ckpttool.table import Table
-from ckpttool.tensor import Tensor
+from ckpttool.tensor import Shape, Tensor
 
 Role: TypeAlias = Literal["weights", "optimizer"]
 
 STEP_KEY = "iters:0"
+
+
+@dataclass(frozen=True)
+class TensorRole:
+    """What a tensor is, in a file that mixes weights with optimizer state. What is unknown is None."""
+
+    kind: Literal["weight", "slot", "ema", "counter"]
+    owner: str | None = None
+    """The key of the weight to which it belongs."""
+    slot: str | None = None
+    """Which slot or counter it is, in its writer's words."""
+    rule: str | None = None
+    label: str | None = None
+    """The variable's own name, where the key is a path of attributes."""
+
+
+@dataclass(frozen=True)
+class Omitted:
+    """A stored tensor that ckpt does not carry, because safetensors cannot hold its type."""
+
+    key: str
+    dtype: str
+    shape: Shape
+
+    def __str__(self) -> str:
+        return f"{self.key} ({self.dtype})"
 
 
 @dataclass(frozen=True)
@@ -22,6 +48,8 @@ class Part:
     tensors: dict[str, Tensor]
     role: Role = "weights"
     path: Path | None = None
+    roles: dict[str, TensorRole] = field(default_factory=dict)
+    """By key, if the part was sorted out of a TensorFlow checkpoint or an .npz."""
 
     @property
     def size(self) -> int:
@@ -35,10 +63,7 @@ class Part:
     def step(self) -> int | None:
         """How many steps an optimizer has taken."""
         counter = self.tensors.get(STEP_KEY)
-        if counter is None or counter.size != 1 or counter.dtype.kind not in "iuf":
-            return None
-        value = counter.read().item()
-        return int(value) if abs(value) < 2**63 else None
+        return None if counter is None else whole_number(counter)
 
     def map(self, function: Callable[[str, Tensor], Tensor]) -> "Part":
         """The part with `function(key, tensor)` in place of each tensor."""
@@ -62,6 +87,7 @@ class Checkpoint:
     """Whatever else stood in `data.dat`; forks add keys of their own."""
     metadata: dict[str, str] = field(default_factory=dict)
     """Other programs' safetensors metadata."""
+    omitted: tuple[Omitted, ...] = ()
 
     @property
     def parameters(self) -> int:
@@ -76,9 +102,22 @@ class Checkpoint:
         """Whether this is the content of one weight file, and no model."""
         return self.family is None and len(self.parts) == 1
 
+    @property
+    def has_one_namespace(self) -> bool:
+        """Whether keys name their tensors without a part in front, as they did in the one file they came from."""
+        return self.is_lone_part or (self.family is None and all(part.roles for part in self.parts.values()))
+
     def with_parts(self, parts: Iterable[Part]) -> "Checkpoint":
         return replace(self, parts={part.name: part for part in parts})
 
     def map(self, function: Callable[[Part, str, Tensor], Tensor]) -> "Checkpoint":
         """The checkpoint with `function(part, key, tensor)` in place of each tensor."""
         return self.with_parts(part.map(partial(function, part)) for part in self.parts.values())
+
+
+def whole_number(counter: Tensor) -> int | None:
+    """A counter's value, if it is one number of a sane size."""
+    if counter.size != 1 or counter.dtype.kind not in "iuf":
+        return None
+    value = counter.read().item()
+    return int(value) if abs(value) < 2**63 else None

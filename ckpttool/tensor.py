@@ -14,6 +14,8 @@ Shape: TypeAlias = tuple[int, ...]
 # Small enough to stay in the processor's cache from reading through hashing to writing.
 CHUNK_BYTES = 1 << 20
 
+_NARROW_BITS = {"float4_e2m1fn": 4, "float6_e2m3fn": 6, "float6_e3m2fn": 6}
+
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
@@ -46,8 +48,13 @@ class Tensor:
         return math.prod(self.shape)
 
     @property
+    def bits(self) -> int:
+        """Of one stored value. In memory, one of fewer than 8 takes a whole byte."""
+        return _NARROW_BITS.get(self.dtype.type.__name__, 8 * self.dtype.itemsize)
+
+    @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return self.size * self.bits // 8
 
     @property
     def is_float(self) -> bool:

@@ -17,9 +17,14 @@ def plain_dtype(code: str) -> DType:
     return np.dtype(code)
 
 
+def is_portable(dtype: DType) -> bool:
+    """Whether one of NumPy's own types is one that safetensors has too."""
+    return dtype.kind in "biufc" and dtype.itemsize <= 8
+
+
 def resolve_dtype(dtype: Any) -> DType:
-    """`np.dtype`, for the names of bfloat16 and the float8 types too."""
-    if isinstance(dtype, str) and dtype.startswith(("bfloat", "float8")):
+    """`np.dtype`, for the names of bfloat16 and the floats of 8 bits or fewer, too."""
+    if isinstance(dtype, str) and dtype.startswith(("bfloat", "float8_", "float6_", "float4_")):
         import ml_dtypes  # noqa: F401 - registers the names. Deferred, as it takes most of a second.
     resolved: DType = np.dtype(dtype)
     return resolved

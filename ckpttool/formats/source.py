@@ -1,16 +1,17 @@
 """A file that is read lazily."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import numpy as np
 
 from ckpttool.errors import DamageError, InputError
 from ckpttool.tensor import CHUNK_BYTES, Array, DType, Shape, Tensor
+from ckpttool.text import some_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +29,8 @@ class Source:
     @classmethod
     def at(cls, path: Path) -> "Source":
         with reading(path):
+            if own_source := getattr(path, "source", None):  # a path into a zip
+                return cast(Source, own_source())
             status = path.stat()
         return cls(path, status.st_size, status.st_mtime_ns)
 
@@ -67,6 +70,24 @@ class Source:
     def _changed(self) -> InputError:
         remedy = "Let its writer finish, then try again."
         return DamageError(self.path, "changed", "the file changed while it was read", remedy)
+
+
+def require_shards(paths: Sequence[Path], index: Path) -> list[Source]:
+    """The files that `index` lists, if all are there."""
+    with reading(index):
+        missing = [path for path in paths if not path.is_file()]
+    if missing:
+        others = f", like {some_of([path.name for path in missing[1:]])}" if missing[1:] else ""
+        cause = f"this shard of {index.name} is missing{others}"
+        raise DamageError(missing[0], "not-a-checkpoint", cause, "Copy or download every shard into the same folder.")
+    return list(map(Source.at, paths))
+
+
+def read_only(path: Path | str, kind: str) -> InputError:
+    return InputError(
+        f"{path}: ckpt reads {kind} but never changes one. "
+        "Write elsewhere with --output, or make a copy to work on with `ckpt convert`."
+    )
 
 
 @contextmanager

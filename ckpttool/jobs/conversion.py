@@ -1,23 +1,25 @@
 """From one format to another."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ckpttool.checkpoint import Checkpoint
+from ckpttool.checkpoint import Checkpoint, Omitted
 from ckpttool.edit.cast import Cast
 from ckpttool.errors import InputError
 from ckpttool.formats.detect import Format
 from ckpttool.formats.dtypes import resolve_dtype
 from ckpttool.formats.leras import needs_widening
+from ckpttool.formats.source import reading
 from ckpttool.health.findings import structural_findings
+from ckpttool.jobs.progress import OnProgress, counted
 from ckpttool.store.access import AnyPath
 from ckpttool.store.locate import destination, find
 from ckpttool.store.location import Location
 from ckpttool.store.writer import writing
-from ckpttool.tensor import Array
+from ckpttool.text import some_of
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +35,9 @@ class Conversion:
     largest_error_in: str | None
     kept: Path | None
     """Where the model that was replaced has gone."""
+    files: list[Path]
+    omitted: tuple[Omitted, ...]
+    """The source's tensors that safetensors cannot hold, such as strings."""
 
 
 def convert(
@@ -44,19 +49,25 @@ def convert(
     dtype: Any = None,
     optimizer: bool = True,
     keep_previews: bool = False,
+    max_shard_size: int | None = None,
     force: bool = False,
-    on_progress: Callable[[int, int], object] | None = None,
+    on_progress: OnProgress | None = None,
 ) -> Conversion:
-    """Stream a checkpoint to `target`, whole or not at all. `on_progress` gets the bytes done and the total."""
+    """Stream a checkpoint to `target`, whole or not at all.
+
+    `max_shard_size` is in bytes of tensor data. `on_progress` gets the bytes done and the total.
+    """
     origin = find(Path(source), model)
-    reading = origin.read()
-    for finding in structural_findings(origin, reading):
+    found = origin.read()
+    for finding in structural_findings(origin, found):
         if finding.severity == "error":
             raise finding.damage
         log.warning("%s: %s.", finding.damage.path, finding.damage.cause)
-    checkpoint = reading.checkpoint
-    location = destination(Path(target), checkpoint, to)
-    in_place = location.site.is_same(origin.site)
+    checkpoint = found.checkpoint
+    if not checkpoint.parts and checkpoint.omitted:
+        raise InputError(f"{origin.path}: it holds only {_listing(checkpoint.omitted)}, which ckpt cannot convert.")
+    location = destination(Path(target), checkpoint, to, max_shard_size)
+    in_place = not _real_files(origin).isdisjoint(_real_files(location))
 
     # A single file is overwritten as `cp` would. A folder may hold weeks of training that this copy lacks.
     with writing(location, overwrite=force, keep=in_place or location.path.is_dir()) as writer:
@@ -68,7 +79,7 @@ def convert(
         if dtype:
             checkpoint = cast.weights_of(checkpoint)
         checkpoint = _adapted(checkpoint, location, keep_previews)
-        writer.save(_counted(checkpoint, on_progress) if on_progress else checkpoint)
+        writer.save(counted(checkpoint, on_progress))
     tensors = sum(len(part.tensors) for part in checkpoint.parts.values())
     return Conversion(
         location.path,
@@ -78,7 +89,18 @@ def convert(
         cast.largest_error,
         cast.largest_error_in,
         writer.kept,
+        list(location.files().values()),
+        checkpoint.omitted,
     )
+
+
+def _real_files(location: Location) -> set[Path]:
+    with reading(location.path):
+        return {path.resolve() for path in location.files().values()} if location.site.folder.is_dir() else set()
+
+
+def _listing(omitted: Iterable[Omitted]) -> str:
+    return some_of(list(map(str, omitted)), 10)
 
 
 def _without_optimizers(checkpoint: Checkpoint, origin: Location) -> Checkpoint:
@@ -90,6 +112,8 @@ def _without_optimizers(checkpoint: Checkpoint, origin: Location) -> Checkpoint:
 
 def _adapted(checkpoint: Checkpoint, location: Location, keep_previews: bool) -> Checkpoint:
     """The checkpoint as it goes to `location`, with a notice for each thing that will differ there."""
+    if checkpoint.omitted:
+        log.warning("Left out, as %s cannot hold them: %s.", location.format, _listing(checkpoint.omitted))
     if location.format == "safetensors":
         if checkpoint.previews is None or keep_previews:
             return checkpoint
@@ -98,22 +122,10 @@ def _adapted(checkpoint: Checkpoint, location: Location, keep_previews: bool) ->
     tensors = (tensor for part in checkpoint.parts.values() for tensor in part.tensors.values())
     for dtype in sorted({tensor.dtype.name for tensor in tensors if needs_widening(tensor)}):
         log.warning("DeepFaceLab cannot load %s, so those values are stored as float32.", dtype)
-    if checkpoint.iteration == 0:
+    if checkpoint.family and checkpoint.iteration == 0:
         log.warning("The iteration is stored as 1: at 0, DeepFaceLab would overwrite the model.")
     if checkpoint.metadata and checkpoint.family is None:
         log.warning(
             "A weight file has no place for the metadata (%s), which is left out.", ", ".join(checkpoint.metadata)
         )
     return checkpoint
-
-
-def _counted(checkpoint: Checkpoint, on_progress: Callable[[int, int], object]) -> Checkpoint:
-    done, total = 0, checkpoint.nbytes
-
-    def count(chunk: Array) -> Array:
-        nonlocal done
-        done += chunk.nbytes
-        on_progress(done, total)
-        return chunk
-
-    return checkpoint.map(lambda _part, _key, tensor: tensor.map(count))

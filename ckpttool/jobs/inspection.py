@@ -1,5 +1,6 @@
 """Looking inside a checkpoint."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -8,13 +9,16 @@ from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.errors import DamageError
 from ckpttool.formats.detect import Format
 from ckpttool.health.findings import Finding, structural_findings
-from ckpttool.optim.rules import rule_of
+from ckpttool.optim.keys import EMA, parse_slot_key, rules_for
 from ckpttool.store import history
 from ckpttool.store.access import AnyPath
 from ckpttool.store.discovery import split_stem
-from ckpttool.store.locate import find, find_all
+from ckpttool.store.locate import find, find_all, full_name
+from ckpttool.store.location import Location
 from ckpttool.store.model_folder import ModelFolder
 from ckpttool.tensor import Tensor
+
+_RULE_OPTIONS = {"d_opt": "d_trainer", "g_opt": "g_trainer"}
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,18 @@ class ListedModel:
     iteration: int | None
 
 
+@dataclass(frozen=True)
+class OptimizerSummary:
+    rules: list[str]
+    """Several where the slots do not tell which, or where one TensorFlow checkpoint holds several optimizers."""
+    step: int | None
+    has_averages: bool
+
+    @property
+    def rule(self) -> str | None:
+        return self.rules[0] if len(self.rules) == 1 else None
+
+
 def inspect(path: AnyPath, *, model: str | None = None) -> Inspection:
     """All that can be told without reading tensor data, of a damaged model too."""
     location = find(Path(path), model)
@@ -54,12 +70,20 @@ def inspect(path: AnyPath, *, model: str | None = None) -> Inspection:
 def several_models(path: AnyPath, *, model: str | None = None) -> list[ListedModel]:
     """The models that `path` and `model` may mean, if there is more than one."""
     locations = find_all(Path(path), model)
-    folders = [location for location in locations if isinstance(location, ModelFolder)] if len(locations) > 1 else []
-    return [ListedModel(*split_stem(folder.site.stem), _iteration(folder)) for folder in folders]
+    return list(map(_listed, locations)) if len(locations) > 1 else []
 
 
-def optimizer_rule(part: Part) -> str | None:
-    return rule_of(part.tensors) if part.role == "optimizer" else None
+def optimizer_summary(checkpoint: Checkpoint, part: Part) -> OptimizerSummary:
+    if part.roles:
+        roles = part.roles.values()
+        # Glow's Adam and Adamax name their slots alike.
+        named = (("adam", "adamax") if role.slot == "adam_m2" else (role.rule,) for role in roles)
+        rules = sorted({rule for each in named for rule in each if rule})
+        return OptimizerSummary(rules, checkpoint.iteration, any(role.kind == "ema" for role in roles))
+    rules = rules_for(part.tensors)
+    stored = checkpoint.options.get(_RULE_OPTIONS.get(part.name, "optimizer"))
+    has_averages = any(slot and slot[0] == EMA for slot in map(parse_slot_key, part.tensors))
+    return OptimizerSummary([stored] if isinstance(stored, str) and stored in rules else rules, part.step, has_averages)
 
 
 def matching_tensors(part: Part, pattern: str | None) -> dict[str, Tensor]:
@@ -74,8 +98,11 @@ def matching_tensors(part: Part, pattern: str | None) -> dict[str, Tensor]:
     return {key: tensor for key, tensor in part.tensors.items() if matches(key)}
 
 
-def _iteration(folder: ModelFolder) -> int | None:
-    try:
-        return folder.read_state().iteration
-    except DamageError:
-        return None
+def _listed(location: Location) -> ListedModel:
+    state = Checkpoint({})
+    with suppress(DamageError):
+        state = location.read_state() if isinstance(location, ModelFolder) else location.read().checkpoint
+    name, family = (
+        split_stem(location.site.stem) if isinstance(location, ModelFolder) else (full_name(location), state.family)
+    )
+    return ListedModel(name, family, state.iteration)

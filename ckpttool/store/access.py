@@ -13,7 +13,7 @@ AnyPath: TypeAlias = str | PathLike[str]
 
 
 def open_checkpoint(path: AnyPath, *, model: str | None = None) -> Checkpoint:
-    """Read the structure of a model folder, weight file or safetensors file. Tensor data stays on disk."""
+    """Read the structure of a checkpoint in any format that ckpt reads. Tensor data stays on disk."""
     return find(Path(path), model).read().whole()
 
 

@@ -21,7 +21,7 @@ def test_there_and_back_loses_nothing(ckpt, copy_of, folder):
     model = copy_of(folder)
     back = there_and_back(ckpt, model, "--keep-previews")
     assert stored(back) == stored(model)
-    assert {path.name for path in back.iterdir()} == {path.name for path in model.glob("tiny_*")}
+    assert {path.name for path in back.iterdir() if path.is_file()} == {path.name for path in model.glob("tiny_*")}
     assert sorted(path.name for path in model.parent.iterdir()) == ["back", "model", "model.safetensors"]
 
     def option_lines(folder):
@@ -94,7 +94,7 @@ def test_writing_over_the_source_needs_force_and_keeps_it(ckpt, model, tmp_path,
     assert tree(tmp_path) == before
     out = ckpt("convert", path, path, "--force", "--no-optimizer").out
     assert "adabelief, step" not in ckpt("inspect", path).out
-    [entry] = tmp_path.rglob("*-replaced")
+    [entry] = tmp_path.rglob("history/*")
     assert str(entry) in out
     ckpt("convert", entry / name if path.is_file() else entry, tmp_path / "restored")
     assert stored(tmp_path / "restored") == stored(model)

@@ -5,8 +5,9 @@ import sys
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
-from ckpttool import Tensor
+from ckpttool import Checkpoint, Part, Tensor, save_checkpoint
 from ckpttool.health.statistics import statistics_of
 from tests.helpers import TINY, editing, rename_model, set_flags, unpickle
 
@@ -148,3 +149,29 @@ for command in {[list(map(str, command)) for command in commands]}:
 assert not {{"tensorflow", "cv2", "ml_dtypes"}} & sys.modules.keys()
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=False).returncode == 0
+
+
+def test_the_tree_folds_blocks_that_are_alike(ckpt, tmp_path):
+    tensors = {f"h.{n}.{name}": np.ones(3 if n == 4 else 2) for n in range(12) for name in ("ln1.w", "ln2.w")}
+    save_file(tensors, path := tmp_path / "m.safetensors")
+    lines = ckpt("inspect", path, "--tensors").out.split()
+    assert [line for line in lines if line.startswith("h.")] == [
+        f"h.{numbers}.{name}." for numbers in ("{0-3,5-11}", "4") for name in ("ln1", "ln2")
+    ]
+    assert ckpt("inspect", path, "--match", "*").out.count("  h.") == len(tensors)
+
+
+@pytest.mark.parametrize(
+    ("part", "options", "rule"),
+    [
+        ("opt", {"optimizer": "nadam"}, "nadam"),
+        ("d_opt", {"d_trainer": "adam", "g_trainer": "nadam"}, "adam"),
+        ("opt", {"optimizer": "rmsprop"}, None),
+    ],
+)
+def test_the_stored_option_tells_rules_with_the_same_slots_apart(ckpt, tmp_path, part, options, rule):
+    state = {"iters:0": Tensor.of(3)} | {f"{slot}_net/w_0:0": Tensor.of([1.0]) for slot in ("m", "v", "ema")}
+    save_checkpoint(Checkpoint({part: Part(part, state, "optimizer")}, "a", "Own", 4, options), tmp_path / "m")
+    [found] = strict_json(ckpt("inspect", tmp_path / "m", "--json").out)["parts"]
+    assert (found["optimizer"], found["averages"]) == (rule, True)
+    assert f"{rule or 'adam/nadam'}, step 3, averaged weights" in ckpt("inspect", tmp_path / "m").out

@@ -1,12 +1,13 @@
 import json
 import os
+import re
 
 import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors import safe_open
+from safetensors import SafetensorError, deserialize, safe_open
 from safetensors.numpy import load_file, save_file
 
 from ckpttool import (
@@ -127,3 +128,36 @@ def test_a_header_too_large_for_the_library_is_never_written(model, tmp_path, mo
     with pytest.raises(InputError, match="header would pass"):
         convert(model, tmp_path / "m.safetensors")
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def file_of(path, code, count, data):
+    header = json.dumps({"w": {"dtype": code, "shape": [count], "data_offsets": [0, len(data)]}}).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header + data)
+    return path
+
+
+def test_every_dtype_of_the_library_is_inspected_and_copied(ckpt, tmp_path):
+    with pytest.raises(SafetensorError) as caught:
+        metadata_of(file_of(tmp_path / "probe", "?", 0, b""))
+    codes = re.findall(r"`(\w+)`", str(caught.value))
+    assert {"F4", "F6_E2M3", "F8_E8M0", "BOOL"} < set(codes)
+    for code in codes:
+        bits = 8 if code == "BOOL" else int(re.search(r"\d+", code)[0])
+        data = np.random.default_rng(0).bytes(1_200_000 if bits < 8 else 96)  # 6 bits straddle the chunks
+        path = file_of(tmp_path / "in.safetensors", code, len(data) * 8 // bits, data)
+        assert json.loads(ckpt("inspect", path, "--json", "--stats").out)["parts"][0]["bytes"] == len(data)
+        copy = convert(convert(path, tmp_path / f"{code}.safetensors").path, tmp_path / f"{code}.2.safetensors").path
+        [(_, entry)] = deserialize(copy.read_bytes())
+        assert (entry["dtype"], entry["shape"], bytes(entry["data"])) == (code, [len(data) * 8 // bits], data)
+
+
+@pytest.mark.parametrize(
+    ("code", "data", "expected"), [("F4", b"\x21\xf7", [0.5, 1, 6, -6]), ("F8_E8M0", b"\x7e\x80", [0.5, 2])]
+)
+def test_the_values_of_narrow_floats(tmp_path, code, data, expected):
+    tensors = open_checkpoint(file_of(tmp_path / "m.safetensors", code, len(expected), data)).parts["m"].tensors
+    assert tensors["w"].read().tolist() == expected
+
+
+def test_a_folder_with_one_file_opens_as_it(model, tmp_path):
+    assert open_checkpoint(convert(model, tmp_path / "hub/model.safetensors").path.parent).iteration == 20

@@ -1,5 +1,6 @@
 """`ckpt convert`"""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -7,9 +8,19 @@ import click
 from rich.filesize import decimal
 
 from ckpttool.cli.command import PATH, Command, force_option, model_option
-from ckpttool.cli.terminal import say
+from ckpttool.cli.terminal import print_json, say
+from ckpttool.cli.views.document import conversion_document
 from ckpttool.cli.views.progress import byte_progress
 from ckpttool.jobs.conversion import convert
+
+
+def _size(_context: click.Context, _parameter: click.Parameter, size: str | None) -> int | None:
+    if size is None:
+        return None
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", size.strip().upper())
+    if not match:
+        raise click.BadParameter(f"{size!r} is not a size, such as 5GB, 500MB or 2GiB.")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
 
 
 @click.command("convert", cls=Command)
@@ -22,10 +33,13 @@ from ckpttool.jobs.conversion import convert
 @click.option(
     "--keep-previews", is_flag=True, help="Put the preview batch, with its training pictures, in safetensors."
 )
+@click.option("--max-shard-size", metavar="SIZE", callback=_size, help="Write Hugging Face shards of up to, say, 5GB.")
 @force_option
-def command(src: Path, dst: Path, no_optimizer: bool, **choices: Any) -> None:
-    """Convert between DeepFaceLab's files and safetensors.
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+def command(src: Path, dst: Path, no_optimizer: bool, as_json: bool, **choices: Any) -> None:
+    """Convert a checkpoint to safetensors or to DeepFaceLab's files.
 
+    SRC may also be a zipped model folder, Hugging Face shards, a TensorFlow checkpoint or an .npz.
     A DST that ends in .safetensors is safetensors, .npy is one weight file, and any other is a DeepFaceLab folder.
 
     \b
@@ -33,10 +47,15 @@ def command(src: Path, dst: Path, no_optimizer: bool, **choices: Any) -> None:
       ckpt convert workspace/model model.safetensors
       ckpt convert model.safetensors restored
       ckpt convert workspace/model small.safetensors --dtype float16 --no-optimizer
+      ckpt convert train/model.ckpt-1000 out/model.safetensors --max-shard-size 5GB
     """
     with byte_progress("Converting") as on_progress:
         done = convert(src, dst, optimizer=not no_optimizer, on_progress=on_progress, **choices)
-    say(f"Wrote {done.path} ({done.format}, {done.tensors:,} tensors, {decimal(done.nbytes)}).")
+    if as_json:
+        print_json(conversion_document(done))
+        return
+    shards = f" in {len(done.files) - 1:,} shards" if done.format == "safetensors" and len(done.files) > 1 else ""
+    say(f"Wrote {done.path} ({done.format}{shards}, {done.tensors:,} tensors, {decimal(done.nbytes)}).")
     if choices["dtype"]:
         where = f", in {done.largest_error_in}" if done.largest_error_in else ""
         say(f"The largest rounding error is {done.largest_error:.3g}{where}.")

@@ -1,29 +1,42 @@
 """The long listings of `ckpt inspect`: tensors and layers."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 
 from rich.cells import cell_len
 from rich.text import Text
 
-from ckpttool.checkpoint import Checkpoint
+from ckpttool.checkpoint import Checkpoint, TensorRole
 from ckpttool.cli.terminal import out, text
+from ckpttool.cli.views.folding import Row, folded
 from ckpttool.health.statistics import statistics_of
 from ckpttool.jobs.graph import LayerSummary
 from ckpttool.jobs.inspection import matching_tensors
 from ckpttool.tensor import Shape, Tensor
 
 _STATISTICS = ("min", "max", "mean", "std", "zeros", "non-finite")
+_VARIABLE = "/.ATTRIBUTES/VARIABLE_VALUE"  # ends every key of an object-based TensorFlow checkpoint
 
 
 def print_tensors(checkpoint: Checkpoint, pattern: str | None, with_statistics: bool) -> None:
     listed = {name: matching_tensors(part, pattern) for name, part in checkpoint.parts.items()}
+    roles = {key: role for part in checkpoint.parts.values() for key, role in part.roles.items()}
+    is_folded = False
     for name, tensors in listed.items():
         if tensors:
             rows = [
-                [label, *(_describe(tensor, with_statistics) if tensor else ())] for label, tensor in _tree(tensors)
+                (key.removesuffix(_VARIABLE), (*_describe(tensor, with_statistics), *_role(key, roles)))
+                for key, tensor in tensors.items()
             ]
-            _print_rows([name, "dtype", "shape", *(_STATISTICS if with_statistics else ())], rows)
+            if not (pattern or with_statistics):
+                rows = folded(rows)
+                is_folded |= len(rows) < len(tensors)
+            heading = [name, "dtype", "shape", *(_STATISTICS if with_statistics else ()), *(["role"] if roles else ())]
+            _print_rows(heading, list(_tree(rows)), ends_in_text=bool(roles))
+    if is_folded:
+        out.print(
+            "", text("Numbers in {braces} stand for blocks that are alike. --match '*' lists each.", "dim"), sep="\n"
+        )
     if pattern and not any(listed.values()):
         out.print("", text(f"No tensor matches {pattern}. Names look like encoder/down1/conv1/weight."), sep="\n")
 
@@ -34,15 +47,15 @@ def print_layers(layers: Sequence[LayerSummary]) -> None:
         _print_rows([part, "layer", "output", "parameters"], rows)
 
 
-def _tree(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor | None]]:
-    """Indented labels: each folder of a key once, and the tensors below it."""
+def _tree(rows: Iterable[Row]) -> Iterator[list[str]]:
+    """Indented: each folder of a key once, and the tensors below it. Keys without slashes have dots for them."""
     folder = ""
-    for key, tensor in tensors.items():
-        parent, _, leaf = key.rpartition("/")
-        if parent and parent != folder:
-            yield f"  {parent}/", None
-        folder = parent
-        yield f"{'    ' if parent else '  '}{leaf}", tensor
+    for key, cells in rows:
+        parent, separator, leaf = key.rpartition("/" if "/" in key else ".")
+        if parent + separator not in ("", folder):
+            yield [f"  {parent}{separator}"]
+        folder = parent + separator
+        yield [f"{'    ' if folder else '  '}{leaf}", *cells]
 
 
 def _describe(tensor: Tensor, with_statistics: bool) -> list[str]:
@@ -54,17 +67,28 @@ def _describe(tensor: Tensor, with_statistics: bool) -> list[str]:
     return cells
 
 
+def _role(key: str, roles: Mapping[str, TensorRole]) -> list[str]:
+    if (role := roles.get(key)) is None:
+        return []
+    if role.owner is None:
+        return [f"{role.kind} {role.label or ''}"]
+    owner = roles.get(role.owner)
+    return [f"{role.kind} of {(owner and owner.label) or role.owner.removesuffix(_VARIABLE)}"]
+
+
 def _shape(shape: Shape | None) -> str:
     return "unused" if shape is None else "x".join(map(str, shape)) or "scalar"
 
 
-def _print_rows(heading: list[str], rows: list[list[str]]) -> None:
+def _print_rows(heading: list[str], rows: list[list[str]], *, ends_in_text: bool = False) -> None:
     """Aligned by hand: a rich table cuts or folds long names, and takes seconds for thousands of rows."""
     cells = [[text(cell).plain for cell in row] for row in (heading, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*(row for row in cells if len(row) > 1), strict=True)]
     lines = Text("\n")
     for number, row in enumerate(cells):
         gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=False)]
+        if ends_in_text and len(row) > 1:
+            gaps[-1] = ""
         line = "  ".join([row[0] + gaps[0], *(gap + cell for gap, cell in zip(gaps[1:], row[1:], strict=True))])
         lines.append(f"{line.rstrip()}\n", "bold" if number == 0 else "dim" if len(row) == 1 else "")
     out.print(lines, soft_wrap=True, end="")

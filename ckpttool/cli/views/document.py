@@ -1,4 +1,4 @@
-"""`ckpt inspect --json`. Scripts depend on these keys."""
+"""The `--json` of `ckpt inspect` and `ckpt convert`. Scripts depend on these keys."""
 
 import math
 from dataclasses import asdict
@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ckpttool.checkpoint import Part
+from ckpttool.checkpoint import Checkpoint, Part, TensorRole
 from ckpttool.health.findings import Finding
 from ckpttool.health.statistics import statistics_of
+from ckpttool.jobs.conversion import Conversion
 from ckpttool.jobs.graph import LayerSummary
-from ckpttool.jobs.inspection import Inspection, matching_tensors, optimizer_rule
+from ckpttool.jobs.inspection import Inspection, matching_tensors, optimizer_summary
 from ckpttool.tensor import Tensor
 
 
@@ -25,15 +26,32 @@ def inspection_document(
         "family": checkpoint.family,
         "iteration": checkpoint.iteration,
         "seed": checkpoint.seed,
-        "options": checkpoint.options if checkpoint.iteration is not None else None,
+        "options": checkpoint.options if checkpoint.family and checkpoint.iteration is not None else None,
         "parameters": checkpoint.parameters,
         "loss_history": {"rows": len(history), "last": history.values[-1].tolist() if len(history) else None},
         "metadata": checkpoint.metadata,
         "backups": [*inspection.kept, *inspection.backups],
         "findings": list(map(_finding, inspection.findings)),
-        "parts": [_part(part, pattern, with_statistics) for part in checkpoint.parts.values()],
+        "parts": [_part(checkpoint, part, pattern, with_statistics) for part in checkpoint.parts.values()],
+        "omitted": list(map(asdict, checkpoint.omitted)),
     }
     return _strict(document if layers is None else document | {"layers": list(map(asdict, layers))})
+
+
+def conversion_document(done: Conversion) -> Any:
+    return _strict(
+        {
+            "path": done.path,
+            "format": done.format,
+            "files": done.files,
+            "tensors": done.tensors,
+            "bytes": done.nbytes,
+            "largest_error": done.largest_error,
+            "largest_error_in": done.largest_error_in,
+            "omitted": list(map(asdict, done.omitted)),
+            "kept": done.kept,
+        }
+    )
 
 
 def _finding(finding: Finding) -> dict[str, Any]:
@@ -47,14 +65,22 @@ def _finding(finding: Finding) -> dict[str, Any]:
     }
 
 
-def _part(part: Part, pattern: str | None, with_statistics: bool) -> dict[str, Any]:
-    optimizer = {"optimizer": optimizer_rule(part), "step": part.step} if part.role == "optimizer" else {}
+def _part(checkpoint: Checkpoint, part: Part, pattern: str | None, with_statistics: bool) -> dict[str, Any]:
+    optimizer = {}
+    if part.role == "optimizer":
+        summary = optimizer_summary(checkpoint, part)
+        optimizer = {"optimizer": summary.rule, "step": summary.step, "averages": summary.has_averages}
     tensors = [
         {"key": key, "dtype": tensor.dtype.name, "shape": tensor.shape}
+        | _role(part.roles.get(key))
         | ({"stats": asdict(statistics_of(tensor))} if with_statistics else {})
         for key, tensor in matching_tensors(part, pattern).items()
     ]
     return {"name": part.name, "role": part.role, **optimizer, "bytes": part.nbytes, "tensors": tensors}
+
+
+def _role(role: TensorRole | None) -> dict[str, Any]:
+    return {"role": role.kind, "of": role.owner, "slot": role.slot, "variable": role.label} if role else {}
 
 
 def _strict(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """The first screen of `ckpt inspect`."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,7 +14,8 @@ from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.cli.terminal import text
 from ckpttool.cli.views.chart import Curve
 from ckpttool.families.registry import known_family
-from ckpttool.jobs.inspection import Inspection, ListedModel, optimizer_rule
+from ckpttool.jobs.inspection import Inspection, ListedModel, optimizer_summary
+from ckpttool.text import some_of
 
 _CURVE_STYLES = ("cyan", "magenta", "green")
 _VALUE_WIDTH = 24
@@ -22,6 +24,9 @@ _VALUE_WIDTH = 24
 def overview(inspection: Inspection) -> Group:
     checkpoint = inspection.checkpoint
     sections = [_heading(inspection), _parts(checkpoint)]
+    if checkpoint.omitted:
+        omitted = some_of(list(map(str, checkpoint.omitted)))
+        sections.append(Text.assemble(("Not convertible  ", "bold"), text(omitted)))
     if checkpoint.loss_history.values.size:
         sections.append(_losses(checkpoint))
     sections += [
@@ -37,7 +42,7 @@ def overview(inspection: Inspection) -> Group:
 def model_list(models: Sequence[ListedModel]) -> Group:
     table = _table("Name", "Family", ">Iteration")
     for model in models:
-        table.add_row(text(_shown_name(model.name), "bold"), text(model.family), _count(model.iteration))
+        table.add_row(text(_shown_name(model.name), "bold"), text(model.family or ""), _count(model.iteration))
     return Group(*_spaced([table, Text(f"{len(models)} models. Pick one with --model NAME.", "dim")]))
 
 
@@ -51,7 +56,7 @@ def _heading(inspection: Inspection) -> RenderableType:
         text(inspection.format, "dim"),
     ]
     facts = [f"{checkpoint.parameters:,} parameters", decimal(checkpoint.nbytes)]
-    if checkpoint.family:
+    if checkpoint.family or checkpoint.iteration is not None:
         facts.insert(0, f"iteration {_count(checkpoint.iteration)}")
     if checkpoint.seed is not None:
         facts.append(f"seed {checkpoint.seed}")
@@ -62,13 +67,22 @@ def _parts(checkpoint: Checkpoint) -> Table:
     table = _table("Part", ">Tensors", ">Parameters", ">Size", "Holds")
     for part in checkpoint.parts.values():
         parameters = f"{part.size:,}" if part.role == "weights" else ""
-        table.add_row(text(part.name), f"{len(part.tensors):,}", parameters, decimal(part.nbytes), _content(part))
+        content = _optimizer(checkpoint, part) if part.role == "optimizer" else _dtypes(part)
+        table.add_row(text(part.name), f"{len(part.tensors):,}", parameters, decimal(part.nbytes), content)
     return table
 
 
-def _content(part: Part) -> Text:
-    if part.role == "optimizer":
-        return Text(f"{optimizer_rule(part) or 'optimizer'}, step {_count(part.step)}", "green")
+def _optimizer(checkpoint: Checkpoint, part: Part) -> Text:
+    summary = optimizer_summary(checkpoint, part)
+    facts = ["/".join(summary.rules) or "optimizer", f"step {_count(summary.step)}"]
+    if summary.has_averages:
+        facts.append("averaged weights")
+    kinds = Counter(role.kind for role in part.roles.values())
+    counts = ", ".join(f"{count:,} {kind}{'s' * (count > 1)}" for kind, count in kinds.most_common())
+    return Text("\n").join(filter(None, [text(", ".join(facts), "green"), text(counts, "dim")]))
+
+
+def _dtypes(part: Part) -> Text:
     return Text(", ".join(sorted({tensor.dtype.name for tensor in part.tensors.values()})), "dim")
 
 

@@ -16,10 +16,16 @@ DTYPES = {
     "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn",
     "F8_E5M2": "float8_e5m2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F6_E2M3": "float6_e2m3fn",
+    "F6_E3M2": "float6_e3m2fn",
+    "F4": "float4_e2m1fn",
 }
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
-def tensor_name(part: str, key: str, *, is_lone_part: bool) -> str:
+def tensor_name(part: str, key: str, *, has_one_namespace: bool) -> str:
     name = key.removesuffix(":0")
-    return name if is_lone_part else f"{part}/{name}"
+    return name if has_one_namespace else f"{part}/{name}"

@@ -1,74 +1,78 @@
 """Reading safetensors lazily: ckpt's own files, and any other program's."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
-import xxhash
 
 from ckpttool import limits
-from ckpttool.checkpoint import Checkpoint, Part
+from ckpttool.checkpoint import Checkpoint, Part, TensorRole
 from ckpttool.errors import DamageError, InputError
-from ckpttool.formats.dtypes import resolve_dtype
+from ckpttool.formats.detect import detect
 from ckpttool.formats.safetensors import layout, values
-from ckpttool.formats.source import Source, reading
+from ckpttool.formats.safetensors.header import Entry, read_header
+from ckpttool.formats.safetensors.index import Index
+from ckpttool.formats.source import Source
 from ckpttool.table import Table
-from ckpttool.tensor import Array, Tensor, raw_bytes
+from ckpttool.tensor import Tensor
 from ckpttool.text import some_of
 
 
-def read_safetensors(source: Source) -> Checkpoint:
-    tensors, metadata = _read_header(source)
+def read_safetensors(source: Source, name: str) -> Checkpoint:
+    """`name` is for the one part of a file that does not name its parts. A shard gives just its own tensors."""
+    return _checkpoint(source.path, name, *read_header(source), is_whole=False)
+
+
+def read_shards(index: Index, shards: Sequence[Source], name: str) -> Checkpoint:
+    """`shards` are the files of `index.shards`."""
+    entries: dict[str, Entry] = {}
+    metadata = dict(index.metadata)
+    for shard_name, shard in zip(index.shards, shards, strict=True):
+        if detect(shard) != "safetensors":
+            raise DamageError(shard.path, "not-a-checkpoint", "this shard is a pickle, not safetensors")
+        own, own_metadata = read_header(shard)
+        entries |= {key: entry for key, entry in own.items() if index.shard_of.get(key, shard_name) == shard_name}
+        metadata |= own_metadata  # the last shard's document describes them all
+    if lost := [key for key in index.shard_of if key not in entries]:
+        shard = shards[index.shards.index(index.shard_of[lost[0]])]
+        raise DamageError(shard.path, "missing-tensor", f"it lacks {some_of(lost)}, which the index lists")
+    return _checkpoint(shards[-1].path, name, entries, metadata, is_whole=True)
+
+
+def _checkpoint(
+    path: Path, name: str, entries: Mapping[str, Entry], metadata: dict[str, str], *, is_whole: bool
+) -> Checkpoint:
+    def lone_part(tensors: dict[str, Tensor]) -> Checkpoint:
+        return Checkpoint({name: Part(name, tensors, path=path)}, metadata=metadata)
+
     if layout.DOCUMENT not in metadata:
-        part = Part(source.path.stem, tensors, path=source.path)
-        return Checkpoint({part.name: part}, metadata=metadata)
+        return lone_part({key: entry.tensor() for key, entry in entries.items()})
+    with _interpreting(path):
+        document = json.loads(metadata.pop(layout.DOCUMENT))
+        if document["version"] > layout.VERSION:
+            raise InputError(f"{path}: it has format version {document['version']}, from a later ckpt. Upgrade ckpt.")
+        digests = document["digests"]
+        tensors = {key: entry.tensor(str(digests.get(key))) for key, entry in entries.items()}
+        if "shard" in document and not is_whole:
+            return lone_part({key: tensor for key, tensor in tensors.items() if not key.startswith(layout.OWN)})
+        if lost := [key for key in digests if key not in tensors]:
+            raise DamageError(path, "missing-tensor", f"it lacks {some_of(lost)}, which its ckpt metadata lists")
+        return replace(_described(path, document, tensors), metadata=metadata)
+
+
+@contextmanager
+def _interpreting(path: Path) -> Iterator[None]:
     try:
-        checkpoint = _described(source, json.loads(metadata.pop(layout.DOCUMENT)), tensors)
+        yield
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
-        raise DamageError(source.path, "malformed", f"its ckpt metadata is damaged ({error})") from error
-    return replace(checkpoint, metadata=metadata)
+        raise DamageError(path, "malformed", f"its ckpt metadata is damaged ({error})") from error
 
 
-def _read_header(source: Source) -> tuple[dict[str, Tensor], dict[str, str]]:
-    _validate(source)
-    length = int.from_bytes(source.read(0, 8), "little")
-    entries = json.loads(source.read(8, length))
-    metadata = entries.pop(layout.METADATA, None) or {}
-    if len(entries) > limits.TENSORS or any(len(entry["shape"]) > limits.RANK for entry in entries.values()):
-        cause = f"it lists more than {limits.TENSORS:,} tensors, or one with more than {limits.RANK} axes"
-        raise DamageError(source.path, "malformed", cause)
-    tensors = {}
-    for name, entry in entries.items():
-        if entry["dtype"] not in layout.DTYPES:
-            raise InputError(f"{source.path}: {name} is {entry['dtype']}, which ckpt does not read. Cast it first.")
-        offset = 8 + length + entry["data_offsets"][0]
-        tensors[name] = source.tensor(offset, resolve_dtype(layout.DTYPES[entry["dtype"]]), tuple(entry["shape"]))
-    return tensors, metadata
-
-
-def _validate(source: Source) -> None:
-    try:
-        with reading(source.path), safetensors.safe_open(source.path, framework="numpy"):
-            pass
-    except safetensors.SafetensorError as error:
-        if "incomplete" in str(error) or "invalid header length" in str(error):
-            raise DamageError(source.path, "truncated", "the file is cut short, or has bytes past its end") from error
-        raise DamageError(source.path, "malformed", f"the safetensors header is damaged ({error})") from error
-
-
-def _described(source: Source, document: Any, tensors: dict[str, Tensor]) -> Checkpoint:
-    if document["version"] > layout.VERSION:
-        raise InputError(
-            f"{source.path}: it has format version {document['version']}, from a later ckpt. Upgrade ckpt."
-        )
-    digests = document["digests"]
-    tensors = {name: _checked(source, name, tensor, digests.get(name)) for name, tensor in tensors.items()}
-    if lost := [name for name in digests if name not in tensors]:
-        raise DamageError(source.path, "missing-tensor", f"it lacks {some_of(lost)}, which its ckpt metadata lists")
-
+def _described(path: Path, document: Any, tensors: dict[str, Tensor]) -> Checkpoint:
     def decoded(field: str) -> Any:
         return values.decode(document[field], document["types"].get(field), tensors)
 
@@ -79,7 +83,7 @@ def _described(source: Source, document: Any, tensors: dict[str, Tensor]) -> Che
         return value
 
     return Checkpoint(
-        parts=_parts(source, document, tensors),
+        parts=_parts(path, document, tensors),
         name=typed("name", str),
         family=typed("family", str),
         iteration=typed("iteration", int),
@@ -91,19 +95,24 @@ def _described(source: Source, document: Any, tensors: dict[str, Tensor]) -> Che
     )
 
 
-def _parts(source: Source, document: Any, tensors: dict[str, Tensor]) -> dict[str, Part]:
-    is_lone_part = document["family"] is None and len(document["parts"]) == 1
+def _parts(path: Path, document: Any, tensors: dict[str, Tensor]) -> dict[str, Part]:
+    entries = document["parts"]
+    is_flat = document["family"] is None and (len(entries) == 1 or all("roles" in entry for entry in entries))
     unclaimed = {name: tensor for name, tensor in tensors.items() if not name.startswith(layout.OWN)}
     parts = {}
-    for entry in document["parts"]:
+    for entry in entries:
         name, role = entry["name"], entry["role"]
         if not isinstance(name, str) or role not in ("weights", "optimizer"):
             raise ValueError(f"part {name!r} has the role {role!r}")
-        own = {key: unclaimed.pop(layout.tensor_name(name, key, is_lone_part=is_lone_part)) for key in entry["keys"]}
-        parts[name] = Part(name, own, role, source.path)
+        own = {key: unclaimed.pop(layout.tensor_name(name, key, has_one_namespace=is_flat)) for key in entry["keys"]}
+        parts[name] = Part(name, own, role, path, {key: _role(each) for key, each in entry.get("roles", {}).items()})
     if unclaimed:
         raise ValueError(f"it does not list {some_of(list(unclaimed))}")
     return parts
+
+
+def _role(fields: dict[str, Any]) -> TensorRole:
+    return TensorRole(**{field: str(value) for field, value in fields.items()})  # type: ignore[arg-type]
 
 
 def _loss_history(tensors: dict[str, Tensor]) -> Table:
@@ -116,17 +125,3 @@ def _loss_history(tensors: dict[str, Tensor]) -> Table:
         tensors[layout.LOSS_WIDTHS].read().astype(np.uint8).reshape(rows) if layout.LOSS_WIDTHS in tensors else None
     )
     return Table(tensors[layout.LOSS_HISTORY].astype(np.dtype(np.float64)).read(), widths)
-
-
-def _checked(source: Source, name: str, tensor: Tensor, expected: str | None) -> Tensor:
-    """The tensor, checked as it is read: the format itself does not notice an altered byte."""
-
-    def chunks() -> Iterator[Array]:
-        digest = xxhash.xxh3_64()
-        for chunk in tensor.chunks():
-            digest.update(raw_bytes(chunk))
-            yield chunk
-        if digest.hexdigest() != expected:
-            raise DamageError(source.path, "checksum", f"{name} has changed since it was saved (its digest differs)")
-
-    return replace(tensor, chunks=chunks)

@@ -1,45 +1,100 @@
 """Writing safetensors as a stream. The library's own writer needs every tensor in memory at once."""
 
 import json
+import math
+from dataclasses import dataclass
 from typing import Any
 
 import xxhash
 
 from ckpttool import limits
-from ckpttool.checkpoint import Checkpoint
+from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.errors import InputError
 from ckpttool.formats.safetensors import layout, values
+from ckpttool.formats.safetensors.packing import packed
 from ckpttool.formats.sink import Sink
 from ckpttool.tensor import Tensor, raw_bytes
 
 _PLACEHOLDER_DIGEST = xxhash.xxh3_64_hexdigest(b"")
 
 
-def write_safetensors(checkpoint: Checkpoint, sink: Sink) -> None:
-    tensors = _named_tensors(checkpoint)
-    document = _document(checkpoint, tensors)
-    # Widest first keeps every tensor aligned, for readers that map the file.
-    tensors = dict(sorted(tensors.items(), key=lambda entry: -entry[1].dtype.itemsize))
-    entries = _entries(tensors)
+@dataclass(frozen=True)
+class Shard:
+    """One file. Its header has the digests of its tensors, and of those in the `earlier` shards."""
 
-    def header(digests: dict[str, str]) -> bytes:
-        metadata = dict(sorted(checkpoint.metadata.items())) | {layout.DOCUMENT: _json(document | {"digests": digests})}
+    tensors: dict[str, Tensor]
+    metadata: dict[str, str]
+    document: dict[str, Any]
+    earlier: list["Shard"]
+    digests: dict[str, str]
+    """Known once it is written."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    def write(self, sink: Sink) -> None:
+        # Widest first keeps every tensor aligned, for readers that map the file.
+        tensors = dict(sorted(self.tensors.items(), key=lambda entry: -entry[1].dtype.itemsize))
+        entries = _entries(tensors)
+        # Digests have one length, so the header's size is known before the data has been read.
+        sink.reserve_head(len(self._header(entries, dict.fromkeys(tensors, _PLACEHOLDER_DIGEST))))
+        self.digests.update({name: _write_tensor(tensor, sink) for name, tensor in tensors.items()})
+        sink.write_head(self._header(entries, self.digests))
+
+    def _header(self, entries: dict[str, Any], digests: dict[str, str]) -> bytes:
+        earlier = {name: shard.digests[name] for shard in self.earlier for name in shard.tensors}
+        document = _json(self.document | {"digests": earlier | digests})
+        metadata = dict(sorted(self.metadata.items())) | {layout.DOCUMENT: document}
         text = _json({layout.METADATA: metadata} | entries).encode()
         text += b" " * (-len(text) % 8)
         if len(text) > limits.HEADER_BYTES:
             raise _unfit(f"its header would pass the format's limit of {limits.HEADER_BYTES:,} bytes")
         return len(text).to_bytes(8, "little") + text
 
-    # Digests have one length, so the header's size is known before the data has been read.
-    sink.reserve_head(len(header(dict.fromkeys(tensors, _PLACEHOLDER_DIGEST))))
-    sink.write_head(header({name: _write_tensor(tensor, sink) for name, tensor in tensors.items()}))
+
+def write_safetensors(checkpoint: Checkpoint, sink: Sink) -> None:
+    [whole] = split(checkpoint, None)
+    whole.write(sink)
+
+
+def split(checkpoint: Checkpoint, shard_bytes: int | None) -> list[Shard]:
+    """Shards of at most so much tensor data, to be written in order. A larger tensor gets one of its own.
+
+    The last one describes the model and has every digest, so a shard from another save is noticed.
+    """
+    tensors = _named_tensors(checkpoint)
+    document = _document(checkpoint, tensors)
+    *groups, last = _groups(tensors, shard_bytes or math.inf)
+    count = len(groups) + 1
+    if count > limits.SHARDS:
+        raise InputError(f"That would make more than {limits.SHARDS:,} shards. Choose a larger --max-shard-size.")
+    shards = [
+        Shard(group, checkpoint.metadata, {"version": layout.VERSION, "shard": [number, count]}, [], {})
+        for number, group in enumerate(groups, 1)
+    ]
+    place = {"shard": [count, count]} if shards else {}
+    return [*shards, Shard(last, checkpoint.metadata, document | place, shards, {})]
+
+
+def _groups(tensors: dict[str, Tensor], most: float) -> list[dict[str, Tensor]]:
+    groups: list[dict[str, Tensor]] = [{}]
+    filled = 0
+    for name, tensor in tensors.items():
+        if groups[-1] and filled + tensor.nbytes > most:
+            groups.append({})
+            filled = 0
+        groups[-1][name] = tensor
+        filled += tensor.nbytes
+    return groups
 
 
 def _named_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
+    is_flat = checkpoint.has_one_namespace
     for part in checkpoint.parts.values():
         for key, tensor in part.tensors.items():
-            name = layout.tensor_name(part.name, key, is_lone_part=checkpoint.is_lone_part)
+            name = layout.tensor_name(part.name, key, has_one_namespace=is_flat)
             if name in tensors or name == layout.METADATA or name.startswith(layout.OWN):
                 raise _unfit(f"the name {name!r} is reserved or stands twice")
             if any("\ud800" <= char <= "\udfff" for char in name):
@@ -67,8 +122,16 @@ def _document(checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> dict[str, A
         "seed": checkpoint.seed,
         **{field: plain for field, (plain, _) in free_form.items()},
         "types": {field: hint for field, (_, hint) in free_form.items() if hint},
-        "parts": [{"name": p.name, "role": p.role, "keys": list(p.tensors)} for p in checkpoint.parts.values()],
+        "parts": list(map(_part_entry, checkpoint.parts.values())),
     }
+
+
+def _part_entry(part: Part) -> dict[str, Any]:
+    roles = {
+        key: {field: value for field, value in vars(role).items() if value is not None}
+        for key, role in part.roles.items()
+    }
+    return {"name": part.name, "role": part.role, "keys": list(part.tensors)} | ({"roles": roles} if roles else {})
 
 
 def _entries(tensors: dict[str, Tensor]) -> dict[str, Any]:
@@ -76,6 +139,8 @@ def _entries(tensors: dict[str, Tensor]) -> dict[str, Any]:
     for name, tensor in tensors.items():
         if tensor.dtype.name not in layout.CODES:
             raise _unfit(f"{name} is {tensor.dtype}, which the format lacks")
+        if tensor.size * tensor.bits % 8:
+            raise _unfit(f"the {tensor.bits}-bit values of {name} do not end at a whole byte")
         span = [offset, offset := offset + tensor.nbytes]
         entries[name] = {"dtype": layout.CODES[tensor.dtype.name], "shape": tensor.shape, "data_offsets": span}
     return entries
@@ -83,7 +148,7 @@ def _entries(tensors: dict[str, Tensor]) -> dict[str, Any]:
 
 def _write_tensor(tensor: Tensor, sink: Sink) -> str:
     digest = xxhash.xxh3_64()
-    for data in map(raw_bytes, tensor.chunks()):
+    for data in map(raw_bytes, packed(tensor)):
         digest.update(data)
         sink.write(data)
     return digest.hexdigest()

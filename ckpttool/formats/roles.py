@@ -1,0 +1,67 @@
+"""Telling weights from optimizer state where one file mixes them, by the names that TensorFlow 1 programs give."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from ckpttool.checkpoint import Checkpoint, Omitted, Part, TensorRole, whole_number
+from ckpttool.tensor import Shape, Tensor
+
+WEIGHTS, OPTIMIZER = "weights", "optimizer"
+STEP = "step"
+"""The `slot` of a counter that counts training steps from 0."""
+
+# The rule behind each ending. Glow names the slots of its Adam and its Adamax alike.
+_RULES = {
+    **{name: name.lower() for name in ("Adam", "Nadam", "Momentum", "RMSProp", "Adagrad", "Adadelta", "Ftrl")},
+    **{"Adamax": "adamax-plain", "MaxProp": "maxprop", "SGDmomentum": "normmomentum"},
+    **{"adam_m": "adam", "adam_v": "adam", "adam_m1": None, "adam_m2": None, "biased": None},
+}
+_REPEAT = r"(?:_\d+)?"  # what TensorFlow appends to a name that is taken
+_SLOT = re.compile(rf"(.+)(?:/|_(?=adam_m[12]))(({'|'.join(_RULES)}){_REPEAT})")
+_AVERAGE = re.compile(rf"(.+)/(?:ExponentialMovingAverage{_REPEAT}|[^/]+/x)")
+_OWNED_COUNTER = re.compile(r"(.+)/(?:local_step|[^/]+/x/tm1)")
+_COUNTER = re.compile(rf"(?:.*/)?((beta[12]_power|adam_t|global_step){_REPEAT})")
+
+
+def roles_from_names(shapes: Mapping[str, Shape]) -> dict[str, TensorRole]:
+    keys = {key.removesuffix(":0"): key for key in shapes}
+
+    def owner(match: re.Match[str], shape: Shape | None) -> str | None:
+        """An optimizer that was built in a scope puts that in front of its weight's name."""
+        steps = match[1].split("/")
+        candidates = (keys.get("/".join(steps[dropped:])) for dropped in range(len(steps)))
+        return next((key for key in candidates if key is not None and shape in (None, shapes[key])), None)
+
+    def role(name: str, shape: Shape) -> TensorRole:
+        if shape == () and (match := _COUNTER.fullmatch(name)):
+            return TensorRole("counter", slot=STEP if match[2] == "global_step" else match[1])
+        if (match := _SLOT.fullmatch(name)) and (weight := owner(match, shape)):
+            return TensorRole("slot", weight, match[2], _RULES[match[3]])
+        if (match := _AVERAGE.fullmatch(name)) and (weight := owner(match, shape)):
+            return TensorRole("ema", weight)
+        if (match := _OWNED_COUNTER.fullmatch(name)) and (weight := owner(match, None)):
+            return TensorRole("counter", weight)
+        return TensorRole("weight")
+
+    return {key: role(key.removesuffix(":0"), shape) for key, shape in shapes.items()}
+
+
+def rule_behind(slot_name: str) -> str | None:
+    """The update rule that makes slots with this full name."""
+    match = _SLOT.fullmatch(slot_name)
+    return _RULES[match[3]] if match else None
+
+
+def by_role(
+    tensors: Mapping[str, Tensor], roles: Mapping[str, TensorRole], omitted: Iterable[Omitted], path: Path
+) -> Checkpoint:
+    """A checkpoint with the weights in one part, and all else in another."""
+    weights, optimizer = Part(WEIGHTS, {}, "weights", path), Part(OPTIMIZER, {}, "optimizer", path)
+    for key, tensor in tensors.items():
+        part = weights if roles[key].kind == "weight" else optimizer
+        part.tensors[key], part.roles[key] = tensor, roles[key]
+    counters = (tensors[key] for key, role in optimizer.roles.items() if (role.kind, role.slot) == ("counter", STEP))
+    iteration = max((count for count in map(whole_number, counters) if count is not None and count >= 0), default=None)
+    parts = {part.name: part for part in (weights, optimizer) if part.tensors}
+    return Checkpoint(parts, iteration=iteration, omitted=tuple(omitted))

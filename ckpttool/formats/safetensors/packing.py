@@ -1,0 +1,32 @@
+"""Values of fewer than 8 bits. In a file they stand end to end, lowest bit first; in memory each has a byte."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from ckpttool.tensor import Array, Tensor
+
+
+def packed(tensor: Tensor) -> Iterable[Array]:
+    """The chunks as they are stored."""
+    return _regrouped(tensor.chunks(), tensor.bits, 8) if tensor.bits < 8 else tensor.chunks()
+
+
+def unpacked(stored: Iterable[Array], like: Tensor) -> Iterator[Array]:
+    """The values in chunks of stored bytes."""
+    return (chunk.view(like.dtype) for chunk in (_regrouped(stored, 8, like.bits) if like.bits < 8 else stored))
+
+
+def _regrouped(chunks: Iterable[Array], old: int, new: int) -> Iterator[Array]:
+    """The same bits, `new` of them to a byte in place of `old`."""
+    group = math.lcm(old, new) // old
+    left_over = np.empty(0, np.uint8)
+    for chunk in chunks:
+        data = np.concatenate([left_over, chunk.view(np.uint8)])
+        data, left_over = np.split(data, [data.size - data.size % group])
+        words = np.zeros(data.size // group, np.uint32)
+        for place in range(group):
+            words |= data[place::group].astype(np.uint32) << place * old
+        values = [(words >> shift & 2**new - 1).astype(np.uint8) for shift in range(0, group * old, new)]
+        yield np.stack(values, axis=1).reshape(-1)

@@ -1,0 +1,148 @@
+"""A checkpoint's tensors: the .index file says where in the data shards each one stands."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ckpttool import limits
+from ckpttool.checkpoint import Checkpoint, Omitted
+from ckpttool.errors import DamageError, InputError
+from ckpttool.formats.detect import require_content
+from ckpttool.formats.dtypes import resolve_dtype
+from ckpttool.formats.roles import by_role, roles_from_names
+from ckpttool.formats.source import Source, require_shards
+from ckpttool.formats.tensorflow.objects import GRAPH_KEY, roles_from_graph
+from ckpttool.formats.tensorflow.table import extend_crc, is_table, masked, read_table
+from ckpttool.formats.tensorflow.wire import Message, take, varint
+from ckpttool.tensor import Array, DType, Shape, Tensor
+
+# By number in TensorFlow's DataType. 11 to 16 are quantised integers, which are stored as plain ones.
+_DTYPES = {
+    **{1: "float32", 2: "float64", 3: "int32", 4: "uint8", 5: "int16", 6: "int8", 8: "complex64", 9: "int64"},
+    **{10: "bool", 11: "int8", 12: "uint8", 13: "int32", 14: "bfloat16", 15: "int16", 16: "uint16", 17: "uint16"},
+    **{19: "float16", 22: "uint32", 23: "uint64", 24: "float8_e5m2", 25: "float8_e4m3fn"},
+}
+_OTHER_TYPES = {7: "string", 18: "complex128", 20: "resource", 21: "variant"}
+# Field numbers of BundleHeaderProto and BundleEntryProto.
+_SHARD_COUNT, _IS_BIG_ENDIAN = 1, 2
+_DTYPE, _SHAPE, _SHARD, _OFFSET, _SIZE, _CRC, _SLICES = range(1, 8)
+
+
+def read_bundle(index: Source, prefix: Path) -> Checkpoint:
+    if not is_table(index):
+        require_content(index)
+        raise DamageError(index.path, "truncated", "the file is cut short, or is no TensorFlow index")
+    try:
+        return _Bundle(index, prefix).checkpoint()
+    except (ValueError, LookupError) as error:
+        raise DamageError(index.path, "malformed", f"the TensorFlow index is damaged ({error})") from error
+
+
+class _Bundle:
+    def __init__(self, index: Source, prefix: Path) -> None:
+        if index.size > limits.HEADER_BYTES:
+            raise ValueError(f"it is larger than {limits.HEADER_BYTES:,} bytes")
+        self.index = index
+        self.entries = {key: Message(value) for key, value in read_table(index.read(0, index.size)).items()}
+        header = self.entries.pop(b"")
+        if header.number(_IS_BIG_ENDIAN):
+            raise InputError(f"{index.path}: a big-endian machine wrote it. Save it again on a little-endian one.")
+        if (count := header.number(_SHARD_COUNT)) > limits.SHARDS:
+            raise ValueError(f"it lists more than {limits.SHARDS:,} shards")
+        paths = [prefix.with_name(f"{prefix.name}.data-{number:05}-of-{count:05}") for number in range(count)]
+        self.shards = require_shards(paths, index.path)
+
+    def checkpoint(self) -> Checkpoint:
+        tensors, omitted = {}, []
+        for key, entry in self.entries.items():
+            if key.startswith(b"\0"):  # a slice of another entry
+                continue
+            name, number = key.decode(), entry.number(_DTYPE)
+            if number not in _DTYPES:
+                omitted.append(Omitted(name, _OTHER_TYPES.get(number, f"type {number}"), _shape(entry)))
+            elif entry.messages(_SLICES):
+                tensors[name] = self._joined(name, entry, resolve_dtype(_DTYPES[number]))
+            else:
+                tensors[name] = self._tensor(name, entry, resolve_dtype(_DTYPES[number]))
+        if graph := self.entries.get(GRAPH_KEY.encode()):
+            roles = roles_from_graph(self._string(graph), tensors)
+        else:
+            roles = roles_from_names({name: tensor.shape for name, tensor in tensors.items()})
+        return by_role(tensors, roles, omitted, self.index.path)
+
+    def _shard(self, entry: Message) -> Source:
+        shard = self.shards[entry.number(_SHARD)]
+        if entry.number(_OFFSET) + entry.number(_SIZE) > shard.size:
+            if any(shard.read(0, 8)):  # zeros at the start are ordinary values here
+                require_content(shard)
+            raise DamageError(shard.path, "truncated", "the file is cut short")
+        return shard
+
+    def _tensor(self, name: str, entry: Message, dtype: DType) -> Tensor:
+        shard = self._shard(entry)
+        tensor = shard.tensor(entry.number(_OFFSET), dtype, _shape(entry))
+        if tensor.nbytes != entry.number(_SIZE):
+            raise ValueError(f"the size of {name} does not fit its shape")
+
+        def chunks() -> Iterator[Array]:
+            crc = 0
+            for chunk in tensor.chunks():
+                crc = extend_crc(crc, chunk.view(np.uint8))
+                yield chunk
+            if masked(crc) != entry.number(_CRC):
+                raise DamageError(shard.path, "checksum", f"{name} has changed since it was saved (its CRC differs)")
+
+        return replace(tensor, chunks=chunks)
+
+    def _joined(self, name: str, entry: Message, dtype: DType) -> Tensor:
+        """A partitioned variable, or one that was cut to fit the shards."""
+        shape, pieces = _shape(entry), []
+        for piece in entry.messages(_SLICES):
+            extents = [(extent.number(1), extent.number(2, -1)) for extent in piece.messages(1)]
+            tensor = self._tensor(name, self.entries[_slice_key(name, extents)], dtype)
+            spans = [(start, start + side) for (start, _), side in zip(extents, tensor.shape, strict=True)]
+            if any(stop > side for (_, stop), side in zip(spans, shape, strict=True)):
+                raise ValueError(f"a slice of {name} lies outside it")
+            pieces.append((tuple(slice(*span) for span in spans), tensor))
+
+        def join() -> Array:
+            whole = np.zeros(shape, dtype)
+            for place, tensor in pieces:
+                whole[place] = tensor.read()
+            return whole
+
+        joined = Tensor.deferred(dtype, shape, join)
+        if sum(tensor.size for _, tensor in pieces) != joined.size:
+            raise ValueError(f"the slices of {name} do not fill it")
+        return joined
+
+    def _string(self, entry: Message) -> bytes:
+        """One string is stored as its length, that length's CRC, and its bytes."""
+        shard = self._shard(entry)
+        data = shard.read(entry.number(_OFFSET), min(entry.number(_SIZE), limits.HEADER_BYTES))
+        length, start = varint(data, 0)
+        rest, _ = take(data, start, 4 + length)
+        if masked(extend_crc(0, length.to_bytes(4, "little") + rest)) != entry.number(_CRC):
+            raise DamageError(shard.path, "checksum", "its graph of objects has changed since it was saved")
+        return rest[4:]
+
+
+def _shape(entry: Message) -> Shape:
+    shape = tuple(axis.number(1) for axis in entry.message(_SHAPE).messages(2))
+    if len(shape) > limits.RANK:
+        raise ValueError(f"a tensor has more than {limits.RANK} axes")
+    return shape
+
+
+def _slice_key(name: str, extents: list[tuple[int, int]]) -> bytes:
+    """A zero, the name, the rank, and each axis's start and length, in a code that sorts like the values."""
+
+    def signed(number: int) -> bytes:
+        length = max(number, ~number).bit_length() // 7 + 1
+        leading_ones = (2**length - 1) << 7 * length
+        return int(number % 256**length ^ leading_ones).to_bytes(length)
+
+    rank = bytes([1, len(extents)]) if extents else b"\0"
+    return b"\0" + name.encode() + b"\0\1" + rank + b"".join(signed(number) for pair in extents for number in pair)

@@ -1,0 +1,92 @@
+"""Roles in an object-based checkpoint, from its graph of objects.
+
+Keys do not tell them: Keras 3 stores a model's weights under its optimizer, and numbers the slots.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from ckpttool.checkpoint import TensorRole
+from ckpttool.formats.roles import STEP, rule_behind
+from ckpttool.formats.tensorflow.wire import Message
+from ckpttool.tensor import Tensor
+
+GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
+
+_STEP_COUNTERS = ("_iterations", "iter", "global_step")
+_AVERAGES = "_model_variables_moving_average"
+
+
+@dataclass(frozen=True)
+class _Node:
+    children: dict[str, int]
+    key: str
+    """Empty unless the object is a variable, whose own name is `label`."""
+    label: str
+    slots: list[tuple[int, str, int]]
+    """An optimizer's: the weight, the slot's name, and the slot."""
+
+    @classmethod
+    def read(cls, message: Message) -> "_Node":
+        value = next(iter(message.messages(2)), Message(b""))
+        children = {child.text(2): child.number(1) for child in message.messages(1)}
+        slots = [(slot.number(1), slot.text(2), slot.number(3)) for slot in message.messages(3)]
+        return cls(children, value.text(3), value.text(2), slots)
+
+    @property
+    def is_optimizer(self) -> bool:
+        signs = ({"_iterations", "_variables"}, {"iter", "learning_rate"}, {"beta1_power"})
+        return bool(self.slots) or any(sign <= self.children.keys() for sign in signs)
+
+
+def roles_from_graph(graph: bytes, tensors: Mapping[str, Tensor]) -> dict[str, TensorRole]:
+    nodes = list(map(_Node.read, Message(graph).messages(1)))
+    roles = {
+        node.key: TensorRole("weight", label=None if node.label in ("", "Variable") else node.label) for node in nodes
+    }
+    for name, number in nodes[0].children.items():
+        tensor = tensors.get(nodes[number].key)
+        if tensor and tensor.shape == () and tensor.dtype.kind in "iu":  # save_counter, and a user's step or epoch
+            roles[nodes[number].key] = _counter(name)
+    for node in nodes:
+        if node.is_optimizer:
+            roles.update(_optimizer_state(node, nodes, tensors))
+    return {key: roles.get(key, TensorRole("weight")) for key in tensors}
+
+
+def _optimizer_state(
+    optimizer: _Node, nodes: list[_Node], tensors: Mapping[str, Tensor]
+) -> Iterator[tuple[str, TensorRole]]:
+    """Keys and roles. Where a key comes again, the later role knows more."""
+    children = {name: nodes[number] for name, number in optimizer.children.items()}
+    lists = {
+        name: {index: nodes[number].key for index, number in child.children.items() if index.isdigit()}
+        for name, child in children.items()
+    }
+    weights = lists.pop("_trainable_variables", {})
+    rule = _keras_rule(children)
+    for name, keys in sorted(lists.items(), key=lambda entry: entry[0] != "_variables"):
+        for index, key in keys.items():
+            # Each list of slots runs parallel to the list of weights.
+            weight = None if name == "_variables" else weights.get(index)
+            owner = weight if weight in tensors and key in tensors and weight != key else None
+            if name == _AVERAGES:
+                yield key, TensorRole("ema", owner)
+            elif name == "_variables" or owner:
+                yield key, TensorRole("slot", owner, name.lstrip("_") if owner else None, rule)
+    for number, name, slot in optimizer.slots:
+        yield nodes[slot].key, TensorRole("slot", nodes[number].key, name, rule or rule_behind(nodes[slot].label))
+    for name, child in children.items():
+        yield child.key, _counter(name)
+
+
+def _counter(name: str) -> TensorRole:
+    return TensorRole("counter", slot=STEP if name in _STEP_COUNTERS else name)
+
+
+def _keras_rule(children: Mapping[str, _Node]) -> str | None:
+    """Keras names the step counter after the optimizer, as in `adam_1/iteration`."""
+    label = next((children[name].label for name in _STEP_COUNTERS if name in children), "")
+    match = re.search(r"([^/]+?)(?:_\d+)?/[^/]+$", label)
+    return match[1].lower() if match else None

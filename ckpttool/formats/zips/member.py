@@ -1,0 +1,177 @@
+"""One file in a zip, readable at any offset.
+
+`zipfile` seeks by reading from the start, which for each of a file's tensors would take quadratic time.
+"""
+
+import io
+import struct
+import zipfile
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from ckpttool.errors import DamageError, InputError
+from ckpttool.formats.source import Source
+
+_BLOCK_BYTES = 1 << 18
+_INPUT_BYTES = 1 << 15
+_MOST_BOOKMARKS, _LEAST_SPACING = 64, 16
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_ENCRYPTED = 1
+
+
+@dataclass(frozen=True)
+class _Bookmark:
+    """The inflater as it is at the start of a block, having taken `consumed` bytes."""
+
+    block: int
+    inflater: Any
+    consumed: int
+
+
+@dataclass(frozen=True)
+class Block:
+    member: "Member"
+    number: int
+    data: bytes
+    end: _Bookmark | None
+
+
+class Member:
+    """Read in blocks. The `recent` ones are shared by the archive's members, so that memory stays small."""
+
+    def __init__(self, archive: Source, entry: zipfile.ZipInfo, recent: deque[Block]) -> None:
+        self.archive, self.entry, self.size = archive, entry, entry.file_size
+        self._recent = recent
+        self._blocks = -(-self.size // _BLOCK_BYTES)
+        self._spacing = max(_LEAST_SPACING, self._blocks // _MOST_BOOKMARKS)
+        self._bookmarks: dict[int, _Bookmark] = {}
+        self._checked = (0, 0)  # so many blocks have this CRC
+
+    def source(self, path: Path) -> Source:
+        return _MemberSource(path, self.size, self.archive.modified_ns, self)
+
+    def open(self) -> BinaryIO:
+        return io.BufferedReader(_Stream(self))
+
+    def bytes_from(self, offset: int) -> memoryview:
+        """Up to the end of the block."""
+        number, skipped = divmod(offset, _BLOCK_BYTES)
+        if offset >= self.size:
+            return memoryview(b"")
+        data = self._block(number).data
+        if self._checked[0] == self._blocks - 1:  # a reader of tensors may stop just short of the last block
+            self._check(self._block(self._blocks - 1))
+        return memoryview(data)[skipped:]
+
+    def verify(self) -> None:
+        for number in range(self._checked[0], self._blocks):
+            self._block(number)
+
+    def _block(self, number: int) -> Block:
+        recent = [block for block in tuple(self._recent) if block.member is self]
+        if block := next((block for block in recent if block.number == number), None):
+            self._check(block)
+            return block
+        if self.entry.compress_type == zipfile.ZIP_STORED:
+            data = self.archive.read(self._start + number * _BLOCK_BYTES, self._length(number))
+            return self._remember(Block(self, number, data, None))
+        marks = [_Bookmark(0, zlib.decompressobj(-zlib.MAX_WBITS), 0), *self._bookmarks.values()]
+        marks += [block.end for block in recent if block.end]
+        block = self._inflate(max((mark for mark in marks if mark.block <= number), key=lambda mark: mark.block))
+        while block.end and block.number < number:
+            block = self._inflate(block.end)
+        return block
+
+    def _inflate(self, mark: _Bookmark) -> Block:
+        inflater, consumed, missing, pieces = mark.inflater.copy(), mark.consumed, self._length(mark.block), []
+        start = self._start
+        with self.archive.open() as stream:
+            while missing:
+                stream.seek(start + consumed)
+                data = stream.read(min(_INPUT_BYTES, self.entry.compress_size - consumed))
+                try:
+                    pieces.append(inflater.decompress(data, missing))
+                except zlib.error as error:
+                    raise self._damage("malformed", "cannot be inflated") from error
+                missing -= len(pieces[-1])
+                consumed += len(data) - len(inflater.unconsumed_tail)
+                if missing and (inflater.eof or not data):
+                    raise self._damage("malformed", "is shorter than declared")
+        end = _Bookmark(mark.block + 1, inflater, consumed)
+        if end.block % self._spacing == 0:
+            self._bookmarks[end.block] = end
+        return self._remember(Block(self, mark.block, b"".join(pieces), end))
+
+    def _remember(self, block: Block) -> Block:
+        self._check(block)
+        self._recent.append(block)
+        return block
+
+    def _check(self, block: Block) -> None:
+        """The zip has one CRC for a whole file, so whoever reads the blocks in order checks it on the way."""
+        count, crc = self._checked
+        if block.number == count:
+            crc = zlib.crc32(block.data, crc)
+            if count + 1 == self._blocks and crc != self.entry.CRC:
+                raise self._damage("checksum", "differs from its checksum")
+            self._checked = (count + 1, crc)
+
+    def _length(self, number: int) -> int:
+        return min(_BLOCK_BYTES, self.size - number * _BLOCK_BYTES)
+
+    @cached_property
+    def _start(self) -> int:
+        entry = self.entry
+        if entry.flag_bits & _ENCRYPTED or entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            how = "encrypted" if entry.flag_bits & _ENCRYPTED else "packed by another method than deflate"
+            raise InputError(f"{self.archive.path}: {entry.filename} is {how}. Unpack the zip, and give the folder.")
+        header = self.archive.read(entry.header_offset, _LOCAL_HEADER.size).ljust(_LOCAL_HEADER.size)
+        signature, name_length, extra_length = _LOCAL_HEADER.unpack(header)
+        start: int = entry.header_offset + len(header) + name_length + extra_length
+        if signature != b"PK\3\4" or start + entry.compress_size > self.archive.size:
+            raise self._damage("malformed", "is not where the list of contents says")
+        return start
+
+    def _damage(self, code: str, what: str) -> DamageError:
+        return DamageError(self.archive.path, code, f"the file is damaged: {self.entry.filename} {what}")
+
+
+@dataclass(frozen=True)
+class _MemberSource(Source):
+    member: Member
+
+    @contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        with self.member.open() as stream:
+            try:
+                yield stream
+            except DamageError:
+                self.member.verify()  # if the zip is what is damaged, say that
+                raise
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, member: Member) -> None:
+        self.member, self.position = member, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        self.position = offset + (0, self.position, self.member.size)[whence]
+        return self.position
+
+    def readinto(self, buffer: Any, /) -> int:
+        data = self.member.bytes_from(self.position)[: len(buffer)]
+        buffer[: len(data)] = data
+        self.position += len(data)
+        return len(data)

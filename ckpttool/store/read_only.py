@@ -1,0 +1,18 @@
+"""Formats that ckpt reads and does not write."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ckpttool.checkpoint import Checkpoint
+from ckpttool.formats.source import read_only
+from ckpttool.store.location import Location
+from ckpttool.store.staging import Content
+
+
+@dataclass(frozen=True)
+class ReadOnly(Location):
+    kind: ClassVar[str]
+    """What a message calls it."""
+
+    def contents(self, checkpoint: Checkpoint) -> dict[str, Content]:
+        raise read_only(self.path, self.kind)

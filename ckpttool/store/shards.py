@@ -1,0 +1,122 @@
+"""A safetensors model in Hugging Face's shards."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckpttool.checkpoint import Checkpoint
+from ckpttool.errors import DamageError
+from ckpttool.formats import safetensors
+from ckpttool.formats.source import Source, require_shards
+from ckpttool.store.commit import current_path, pending_changes
+from ckpttool.store.discovery import visible_files
+from ckpttool.store.location import Location, Reading
+from ckpttool.store.single_files import SafetensorsFile
+from ckpttool.store.site import Site
+from ckpttool.store.staging import Content, content_of
+
+WHOLE = ".safetensors"
+INDEX = f"{WHOLE}.index.json"
+_SHARD = r"(?:\.safetensors)?-\d+-of-\d+(?:\.\w+)?\.safetensors"
+_INDEX_NAME = re.compile(r"(.+)(\.safetensors\.index(?:\.\w+)?\.json)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Shards(Location):
+    """The site's stem is NAME. A whole NAME.safetensors belongs to it too, so that one commit swaps the two forms."""
+
+    format = "safetensors"
+    shard_bytes: int | None = None
+    """The most tensor data in a written shard. By default, as much as the largest one has now."""
+    index: str = INDEX
+
+    @classmethod
+    def named(cls, path: Path, shard_bytes: int | None = None) -> "Shards":
+        """By the path of the index, or of the whole file."""
+        match = _INDEX_NAME.fullmatch(path.name)
+        stem, index = match.groups() if match else (path.name.removesuffix(WHOLE), INDEX)
+        return cls(Site(path.parent, stem), shard_bytes, index)
+
+    @property
+    def path(self) -> Path:
+        is_whole = list(self.files()) == [WHOLE]
+        return self.site.path(WHOLE if is_whole else self.index)
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether there are shards, or were until a save that is not yet finished."""
+        return bool(self.files().keys() - {WHOLE}) or WHOLE in pending_changes(self.site)
+
+    def files(self) -> dict[str, Path]:
+        stem = self.site.stem
+        visible = visible_files(self.site.folder) if self.site.folder.is_dir() else {}
+        files = {name.removeprefix(stem): path for name, path in sorted(visible.items()) if name.startswith(stem)}
+        listed = {name.removeprefix(stem) for name in self.listed_shards()}
+        # What an index lists may be another program's file. Only names of the usual kind are ever replaced.
+        own = [suffix for suffix in files if re.fullmatch(_SHARD, suffix) and (suffix in listed or _is_ours(suffix))]
+        return {suffix: files[suffix] for suffix in (*own, WHOLE, self.index) if suffix in files}
+
+    def listed_shards(self) -> list[str]:
+        with suppress(DamageError):
+            if path := current_path(self.site, self.index):
+                return safetensors.read_index(Source.at(path)).shards
+        return []
+
+    def read(self) -> Reading:
+        files, stem = self.files(), self.site.stem
+        if self.index not in files and WHOLE in files:
+            return Reading(safetensors.read_safetensors(Source.at(files[WHOLE]), stem))
+        if self.index not in files:
+            remedy = "Copy or download it too, or give one shard to read just that."
+            raise DamageError(self.path, "not-a-checkpoint", "the index of these shards is missing", remedy)
+        index = safetensors.read_index(Source.at(files[self.index]))
+        visible = visible_files(self.site.folder)
+        shards = require_shards([visible.get(name, self.site.folder / name) for name in index.shards], self.path)
+        return Reading(safetensors.read_shards(index, shards, stem))
+
+    def contents(self, checkpoint: Checkpoint) -> dict[str, Content]:
+        shards = safetensors.split(checkpoint, self.shard_bytes or self._largest_shard())
+        if len(shards) == 1:
+            return {WHOLE: shards[0].write}
+        by_suffix = {f"-{number:05}-of-{len(shards):05}{WHOLE}": shard for number, shard in enumerate(shards, 1)}
+        shard_of = {name: self.site.stem + suffix for suffix, shard in by_suffix.items() for name in shard.tensors}
+        index = safetensors.index_bytes(shard_of, sum(shard.nbytes for shard in shards))
+        return {**{suffix: shard.write for suffix, shard in by_suffix.items()}, self.index: content_of(index)}
+
+    def _largest_shard(self) -> int | None:
+        paths = [path for suffix, path in self.files().items() if suffix not in (WHOLE, self.index)]
+        return max((safetensors.data_bytes(Source.at(path)) for path in paths), default=None)
+
+
+def is_index_name(path: Path) -> bool:
+    return _INDEX_NAME.fullmatch(path.name) is not None
+
+
+def sharded_model(path: Path) -> list[Location]:
+    """By its index, or by the NAME.safetensors under which it was written."""
+    if path.name.endswith(WHOLE) and path.name != WHOLE:
+        shards = Shards.named(path)
+        is_meant = WHOLE in pending_changes(shards.site) or (not SafetensorsFile.at(path).files() and shards.is_in_use)
+        return [shards] if is_meant else []
+    if is_index_name(path) and not path.is_dir():
+        return [shards] if (shards := Shards.named(path)).is_in_use else []
+    is_renamed_index = path.is_file() and safetensors.is_index(Source.at(path))
+    return [Shards(Site(path.parent, path.stem), index=path.suffix)] if is_renamed_index else []
+
+
+def safetensors_in(folder: Path) -> list[Location]:
+    names = sorted(visible_files(folder)) if folder.is_dir() else []
+    sharded = [Shards.named(folder / name) for name in names if _INDEX_NAME.fullmatch(name)]
+    listed = {name for shards in sharded for name in shards.listed_shards()}
+    found: dict[Path, Location] = {shards.path: shards for shards in sharded}
+    for name in (name for name in names if name.endswith(WHOLE) and name not in listed):
+        stem = re.sub(f"{_SHARD}$", "", name)
+        whole = sharded_model(folder / name) or [SafetensorsFile.at(folder / name)]
+        location = Shards(Site(folder, stem)) if stem not in (name, "") else whole[0]
+        found.setdefault(location.path, location)
+    return list(found.values())
+
+
+def _is_ours(suffix: str) -> bool:
+    return re.fullmatch(rf"-\d{{5}}-of-\d{{5}}{WHOLE}", suffix) is not None

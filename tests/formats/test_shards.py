@@ -1,0 +1,178 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+from ckpttool import CkptError, DamageError, convert, open_checkpoint
+from ckpttool.store import commit
+from ckpttool.store.locate import find
+from ckpttool.store.writer import writing
+from tests.helpers import exact, stored, tree
+
+INDEX = "model.safetensors.index.json"
+TENSORS = {f"h.{number}.w": np.full(250, number, "f4") for number in range(5)}
+
+
+@pytest.fixture
+def hub(tmp_path):
+    """Three shards, as Hugging Face's libraries write them."""
+    folder = tmp_path / "hub"
+    folder.mkdir()
+    shard_of = {name: f"model-0000{number // 2 + 1}-of-00003.safetensors" for number, name in enumerate(TENSORS)}
+    for shard in set(shard_of.values()):
+        save_file(
+            {name: TENSORS[name] for name in TENSORS if shard_of[name] == shard}, folder / shard, {"format": "pt"}
+        )
+    (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": 5000}, "weight_map": shard_of}))
+    (folder / "config.json").write_text("{}")
+    return folder
+
+
+def values(path, **choices):
+    [part] = open_checkpoint(path, **choices).parts.values()
+    return exact({key: tensor.read() for key, tensor in part.tensors.items()})
+
+
+def files(folder):
+    return sorted(path.name for path in folder.glob("model*") if path.is_file())
+
+
+@pytest.mark.parametrize("name", ["", INDEX, "model.safetensors"])
+def test_reading(hub, name):
+    assert values(hub / name) == exact(TENSORS)
+    assert open_checkpoint(hub / name).metadata == {"format": "pt"}
+
+
+def test_one_shard_is_just_that_file(hub):
+    assert values(hub / "model-00003-of-00003.safetensors") == exact({"h.4.w": TENSORS["h.4.w"]})
+
+
+def test_an_index_under_another_name(hub):
+    assert values((hub / INDEX).rename(hub / "copy.json")) == exact(TENSORS)
+
+
+def test_links_as_in_the_hubs_cache(ckpt, hub, tmp_path):
+    for number, name in enumerate(files(hub)):
+        (hub / name).symlink_to((hub / name).rename(tmp_path / f"blob{number}"))
+    assert values(hub) == exact(TENSORS)
+    assert "blob" not in ckpt("inspect", hub / files(hub)[0]).out
+
+
+def test_writing(ckpt, hub, tmp_path):
+    out = tmp_path / "out"
+    done = json.loads(ckpt("convert", hub, out / "model.safetensors", "--max-shard-size", "2KB", "--json").out)
+    assert sorted(path.name for path in out.iterdir()) == files(hub)
+    assert (done["path"], len(done["files"]), done["tensors"], done["bytes"]) == (str(out / INDEX), 4, 5, 5000)
+    assert json.loads((out / INDEX).read_text()) == json.loads((hub / INDEX).read_text())
+    for name in files(out)[:3]:
+        assert exact(load_file(out / name)) == exact(load_file(hub / name)) == values(out / name)
+        with safe_open(out / name, "numpy") as shard:
+            assert shard.metadata()["format"] == "pt"
+
+
+def test_a_model_goes_there_and_back(ckpt, model, tmp_path):
+    path = tmp_path / "out/tiny.safetensors"
+    assert " shards" in ckpt("convert", model, path, "--max-shard-size", "0.3MiB", "--keep-previews").out
+    ckpt("convert", path.parent, tmp_path / "back")
+    assert stored(tmp_path / "back") == stored(model)
+
+
+@pytest.mark.parametrize(
+    ("flags", "count"),
+    [(["--max-shard-size", "3KB"], 3), (["--max-shard-size", 1], 6), (["--max-shard-size", "5GB"], 1), ([], 1)],
+)
+def test_stale_files_go(ckpt, hub, flags, count):
+    assert "--force" in ckpt("convert", hub, hub / "model.safetensors", *flags, code=2).err
+    assert "kept in" in ckpt("convert", hub, hub / "model.safetensors", *flags, "--force").out
+    assert (len(files(hub)), values(hub)) == (count, exact(TENSORS))
+    ckpt("convert", hub, hub / "model.safetensors", "--max-shard-size", "4KB", "--force")
+    assert files(hub) == ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors", INDEX]
+    assert values(hub) == exact(TENSORS)
+
+
+def test_saving_in_place_keeps_the_size_of_the_shards(hub):
+    before = files(hub)
+    for _ in range(2):
+        with writing(location := find(hub), overwrite=True, keep=False) as writer:
+            writer.save(location.read().whole())
+    assert (files(hub), values(hub)) == (before, exact(TENSORS))
+
+
+@pytest.mark.parametrize("sizes", [(2000, 3000), (None, 3000), (2000, None)])
+def test_a_committed_save_is_seen_before_it_is_in_place(hub, tmp_path, monkeypatch, sizes):
+    path = tmp_path / "out/model.safetensors"
+    convert(hub, path, dtype="float16", max_shard_size=sizes[0])
+
+    def fail(*_):
+        raise OSError(5, "Input/output error")
+
+    monkeypatch.setattr(commit, "apply", fail)
+    with pytest.raises(CkptError):
+        convert(hub, path, max_shard_size=sizes[1], force=True)
+    assert values(path) == values(path.parent) == exact(TENSORS)
+
+
+def test_a_shard_of_another_save_is_noticed(hub, tmp_path):
+    convert(hub, tmp_path / "a/model.safetensors", max_shard_size=2000)
+    save_file({name: array + 1 for name, array in TENSORS.items()}, tmp_path / "later.safetensors")
+    first, *_ = convert(tmp_path / "later.safetensors", tmp_path / "b/model.safetensors", max_shard_size=2000).files
+    shutil.copy(first, tmp_path / "a")
+    with pytest.raises(DamageError, match=r"00001-of-00003.*h\.0\.w has changed"):
+        values(tmp_path / "a")
+
+
+@pytest.mark.parametrize("name", ["model-00002-of-00003.safetensors", INDEX])
+def test_a_missing_file_is_named(hub, name):
+    (hub / name).unlink()
+    with pytest.raises(DamageError) as caught:
+        open_checkpoint(hub)
+    assert (caught.value.path, caught.value.code) == (hub / name, "not-a-checkpoint")
+
+
+@pytest.mark.parametrize(
+    ("weight_map", "message"),
+    [
+        *(({"w": name}, "own folder") for name in ("../w.safetensors", "/w", "..\\w", "C:w", "..", "a\0")),
+        ({"gone": "model-00001-of-00003.safetensors"}, "lacks gone"),
+        ({"w": "config.json"}, "not a checkpoint"),
+        ({}, "no tensors"),
+        (3, "weight_map"),
+    ],
+)
+def test_a_wrong_index(hub, weight_map, message):
+    (hub / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+    with pytest.raises(DamageError, match=message):
+        open_checkpoint(hub / INDEX)
+
+
+def test_an_index_cannot_have_other_files_removed(hub, tmp_path):
+    other = convert(hub, tmp_path / "other.safetensors").path
+    shutil.copy(other, hub / "model_best.safetensors")
+    (hub / INDEX).write_text(json.dumps({"weight_map": {"h.0.w": "model_best.safetensors"}}))
+    convert(other, hub / "model.safetensors", force=True)
+    assert files(hub) == ["model.safetensors", "model_best.safetensors"]
+
+
+def test_several_models_in_a_folder(ckpt, hub):
+    save_file({"b": np.ones(1)}, hub / "adapter.safetensors")
+    assert '"model.safetensors.index.json", "adapter.safetensors"' in ckpt("convert", hub, hub / "x.npy", code=2).err
+    assert "2 models" in ckpt("inspect", hub).out
+    assert values(hub, model="model") == exact(TENSORS)
+    assert values(hub, model="adapter") == exact({"b": np.ones(1)})
+
+
+@pytest.mark.parametrize(
+    ("target", "size", "message"),
+    [
+        ("m.safetensors", "lots", "such as 5GB"),
+        ("m.safetensors", "0", "such as 5GB"),
+        ("m.npy", "1GB", "only safetensors"),
+    ],
+)
+def test_bad_sizes(ckpt, hub, tmp_path, target, size, message):
+    before = tree(tmp_path)
+    assert message in ckpt("convert", hub, tmp_path / target, "--max-shard-size", size, code=2).err
+    assert tree(tmp_path) == before
