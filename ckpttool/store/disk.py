@@ -4,13 +4,14 @@ import errno
 import os
 import shutil
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 # A virus scanner or indexer on Windows holds a new file for a moment.
 _RETRY_PAUSES = (0.05, 0.1, 0.2, 0.5, 1, 2, 4)
-_FOLDER_SYNC_UNSUPPORTED = {errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EACCES, errno.EPERM, errno.EBADF}
+_SYNC_UNSUPPORTED = {errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EACCES, errno.EPERM, errno.EBADF}
 
 
 def create(path: Path) -> BinaryIO:
@@ -28,6 +29,60 @@ def sync(stream: BinaryIO) -> None:
 
 def sync_folder(path: Path) -> None:
     """Make a folder's entries durable, where the system can: Windows and some mounts cannot."""
+    _sync_if_supported(path)
+
+
+def link(source: Path, target: Path) -> bool:
+    """Give a file a second name, and say whether the disk could: exFAT and Drive cannot."""
+    try:
+        os.link(source, target)
+    except OSError:  # systems disagree on the code, and a real fault shows in the copy that is made instead
+        return False
+    _sync_if_supported(target)  # DeepFaceLab syncs nothing
+    return True
+
+
+def add_folder(path: Path) -> None:
+    """Never makes parents: on a mount that has vanished, that would save to the disk beneath it."""
+    path.mkdir(exist_ok=True)
+
+
+def make_folder(path: Path) -> None:
+    """Syncs even if the folder is there, since a command that was killed may have made it."""
+    add_folder(path)
+    sync_folder(path.parent)
+
+
+def replace(source: Path, target: Path) -> None:
+    _patiently(lambda: source.replace(target))
+
+
+def remove(path: Path) -> None:
+    """Remove a file or a whole folder, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        for child in sorted(path.iterdir()):
+            remove(child)
+        _patiently(path.rmdir)
+    else:
+        _patiently(lambda: path.unlink(missing_ok=True))
+
+
+def remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def require_space(folder: Path, nbytes: int) -> None:
+    """Fail now rather than after minutes of writing. Some mounts give no figures, or only zeros."""
+    try:
+        usage = shutil.disk_usage(folder)
+    except OSError:
+        return
+    if usage.total and usage.free < nbytes:
+        raise OSError(errno.ENOSPC, f"it takes {nbytes / 1e6:,.0f} MB, and {usage.free / 1e6:,.0f} MB are free")
+
+
+def _sync_if_supported(path: Path) -> None:
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -35,34 +90,14 @@ def sync_folder(path: Path) -> None:
         finally:
             os.close(descriptor)
     except OSError as error:
-        if error.errno not in _FOLDER_SYNC_UNSUPPORTED:
+        if error.errno not in _SYNC_UNSUPPORTED:
             raise
 
 
-def make_folder(path: Path) -> None:
-    """Never makes parents: on a mount that has vanished, that would save to the disk beneath it."""
-    if not path.is_dir():
-        path.mkdir()
-        sync_folder(path.parent)
-
-
-def replace(source: Path, target: Path) -> None:
+def _patiently(change: Callable[[], object]) -> None:
     for pause in _RETRY_PAUSES:
         with suppress(PermissionError):
-            source.replace(target)
+            change()
             return
         time.sleep(pause)
-    source.replace(target)
-
-
-def remove(path: Path) -> None:
-    """Remove a file or a whole folder, if it is there."""
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
-
-
-def remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()
+    change()

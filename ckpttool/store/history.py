@@ -1,24 +1,25 @@
 """Earlier states of a checkpoint. Each entry is a folder with a whole copy, which any command can open."""
 
-import time
-from itertools import count
+from contextlib import suppress
 from pathlib import Path
 
-from ckpttool.store import disk
+from ckpttool.errors import DamageError
+from ckpttool.store import entry_ids
+from ckpttool.store.commit import is_overtaken
+from ckpttool.store.manifest import read_manifest
 from ckpttool.store.site import Site
-
-
-def set_staging_aside(site: Site, reason: str) -> Path:
-    """Turn the staged files into an entry. One rename does it, so an entry is never half there."""
-    disk.make_folder(site.history)
-    stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-    candidates = (site.history / f"{stamp}-{number}-{reason}" for number in count(1))
-    entry = next(candidate for candidate in candidates if not candidate.exists())
-    disk.replace(site.staging, entry)
-    disk.sync_folder(site.history)
-    return entry
 
 
 def entries(site: Site) -> list[Path]:
     """Oldest first."""
-    return sorted(path for path in site.history.glob("*") if path.is_dir())
+    return list(by_id(site).values())
+
+
+def by_id(site: Site) -> dict[str, Path]:
+    """The entries, oldest first, as they are once a committed save is finished."""
+    folders = entry_ids.folders(site)
+    with suppress(DamageError):  # the history is needed most when something is damaged
+        if (manifest := read_manifest(site)) and not is_overtaken(site, manifest):
+            pending = {entry_ids.id_of(name): site.sidecar / draft for name, draft in manifest.adds.items()}
+            folders = {name: folder for name, folder in (pending | folders).items() if name not in manifest.drops}
+    return {name: folders[name] for name in entry_ids.in_order(folders) if any(folders[name].glob("*"))}

@@ -32,8 +32,16 @@ class Site:
         return self.sidecar / "staging"
 
     @property
+    def keeping(self) -> Path:
+        """Where the next entry of the history is put together."""
+        return self.sidecar / "keeping"
+
+    @property
     def history(self) -> Path:
         return self.sidecar / "history"
+
+    def within(self, folder: Path) -> "Site":
+        return Site(folder, self.stem)
 
     def path(self, suffix: str) -> Path:
         """A suffix may lead into the sidecar (`_ckpt/state.json`), and nowhere else: names come from files."""

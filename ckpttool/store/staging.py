@@ -1,11 +1,12 @@
 """Writing a set of files, durably, where nothing looks for them yet."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 import xxhash
 
@@ -25,29 +26,40 @@ class Receipt:
     """What was written. The digest takes the first `head` bytes last, as they were written last."""
 
     size: int
-    head: int
-    digest: str
+    head: int = 0
+    digest: str | None = None
+    """None for a file that ckpt kept without reading it."""
 
     def matches(self, path: Path) -> bool:
-        source = Source.at(path)
-        if source.size != self.size:
+        if not path.is_file() or (source := Source.at(path)).size != self.size:
             return False
+        if self.digest is None:
+            return True
         digest = xxhash.xxh3_64()
         for chunk in chain(source.chunks(self.head, self.size - self.head), source.chunks(0, self.head)):
             digest.update(raw_bytes(chunk))
         return digest.hexdigest() == self.digest
 
 
-def stage(site: Site, contents: Mapping[str, Content]) -> dict[str, Receipt]:
-    """Write the files, by suffix, into the site's staging folder, which thus becomes a model folder itself."""
-    staged = Site(site.staging, site.stem)
-    folders = sorted({staged.path(suffix).parent for suffix in contents} | {site.staging})
+def read_receipts(fields: Any) -> dict[str, Receipt]:
+    return {suffix: Receipt(int(each["size"]), int(each["head"]), each["digest"]) for suffix, each in fields.items()}
+
+
+def stage(draft: Site, contents: Mapping[str, Content]) -> dict[str, Receipt]:
+    """Write the files, by suffix, into a new folder, which thus becomes a model folder itself."""
+    with filling(draft, contents):
+        return {suffix: write_durably(draft.path(suffix), content) for suffix, content in contents.items()}
+
+
+@contextmanager
+def filling(draft: Site, suffixes: Iterable[str]) -> Iterator[None]:
+    """Make the folders that these files need, and afterwards make their entries durable."""
+    folders = sorted({draft.path(suffix).parent for suffix in suffixes} | {draft.folder})
     for folder in folders:
         disk.make_folder(folder)
-    receipts = {suffix: write_durably(staged.path(suffix), content) for suffix, content in contents.items()}
+    yield
     for folder in folders:
         disk.sync_folder(folder)
-    return receipts
 
 
 def write_durably(path: Path, content: Content) -> Receipt:
@@ -63,11 +75,14 @@ def content_of(data: bytes) -> Content:
     return lambda sink: sink.write(data)
 
 
-def copy_of(path: Path) -> Content:
+def copy_of(path: Path, on_chunk: Callable[[int], object] = lambda _size: None) -> Content:
+    """The file as it is now. If it changes before it is read, the copy fails."""
+    source = Source.at(path)
+
     def copy(sink: Sink) -> None:
-        source = Source.at(path)
         for chunk in source.chunks(0, source.size):
             sink.write(raw_bytes(chunk))
+            on_chunk(chunk.size)
 
     return copy
 

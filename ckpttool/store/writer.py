@@ -2,34 +2,40 @@
 
 import errno
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.errors import CkptError, InputError, WorkError
-from ckpttool.store import commit, disk
-from ckpttool.store.history import set_staging_aside
+from ckpttool.formats.source import read_only
+from ckpttool.store import commit, disk, entry_ids
+from ckpttool.store.keeping import add_entry, progress_of, take_over_files
 from ckpttool.store.location import Location
 from ckpttool.store.lock import locked
+from ckpttool.store.manifest import Manifest, fingerprint, publish
+from ckpttool.store.read_only import ReadOnly
+from ckpttool.store.record import Progress, Record, write_record
+from ckpttool.store.recovery import OUT_OF_SPACE, recover, transaction
 from ckpttool.store.site import SIDECAR
-from ckpttool.store.staging import content_of, copy_of, stage
+from ckpttool.store.staging import Content, Receipt, content_of, stage
 from ckpttool.tensor import Array, Tensor
-
-_OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Writer:
-    """Saves to one location, whose lock is held. Made by `writing`."""
+    """Saves to one location, whose lock is held. Made by `writing`; any one thread at a time may use it."""
 
-    def __init__(self, location: Location, *, keep: bool) -> None:
+    def __init__(self, location: Location, *, keep: bool, recent: int = 0) -> None:
         self.location = location
         self.site = location.site
         self.saves = 0
         self.kept: Path | None = None
         self.stamps = location.stamps()
-        self._must_keep = keep and bool(self.stamps)
+        self._seen = self._fingerprints()
+        self._keep, self._recent = keep, recent
+        self._recent_ids: list[str] = []
+        self._last_save: tuple[dict[str, Receipt], Progress] | None = None
 
     def save(
         self, checkpoint: Checkpoint, attachments: Mapping[str, bytes] | None = None, *, finite_only: bool = False
@@ -37,35 +43,76 @@ class Writer:
         """Replace what is there, whole or not at all. `attachments` go into the sidecar, by name."""
         if finite_only or self.stamps:
             checkpoint = checkpoint.map(self._finite)
-        contents = {f"{SIDECAR}/{name}": content_of(data) for name, data in (attachments or {}).items()}
-        contents |= self.location.contents(checkpoint)
-        try:
-            if self._must_keep and self.location.stamps() == self.stamps:
-                self._keep_current_state()
-            receipts = stage(self.site, contents)
-            if self.location.stamps() != self.stamps:
-                raise self._yield_to_other_writer()
-            commit.apply(self.site, commit.publish(self.site, receipts, self.stamps.keys() - contents.keys()))
-        except OSError as error:
-            raise self._failure(error) from error
-        finally:
-            with suppress(OSError):  # the next writer tidies up otherwise
-                if not commit.is_published(self.site):
-                    disk.remove(self.site.staging)
-        self.stamps = self.location.stamps()
+        self.save_files(self.location.contents(checkpoint), Progress.of(checkpoint), checkpoint.nbytes, attachments)
+
+    def save_files(
+        self,
+        contents: Mapping[str, Content],
+        progress: Progress,
+        nbytes: int,
+        attachments: Mapping[str, bytes] | None = None,
+    ) -> None:
+        """Like `save`, for ready files: by suffix, in the order in which they go live, and at least `nbytes` in all."""
+        attached = {f"{SIDECAR}/{name}": content_of(data) for name, data in (attachments or {}).items()}
+        with transaction(self.location):
+            disk.require_space(self.site.sidecar, nbytes)
+            staged = stage(self.site.within(self.site.staging), {**attached, **contents})
+            receipts = {suffix: staged[suffix] for suffix in contents}
+            reason = self._draft_entry() if self._is_unchanged() else None
+            if not self._is_unchanged():
+                raise self._yield_to_other_writer(Record("unsaved", self.site.stem, receipts, progress))
+            entry_id = next(entry_ids.unused(self.site))
+            recent = [*self._recent_ids, entry_id] if reason == "training" else []
+            adds = {f"{entry_id}-{reason}": self.site.keeping.name} if reason else {}
+            manifest = Manifest(self.site.stem, staged, self._fingerprints(), adds, recent[: -self._recent])
+            publish(self.site, manifest)
+            if reason == "replaced":
+                self.kept = self.site.history / next(iter(adds))
+            self._last_save, self._recent_ids = (receipts, progress), recent[-self._recent :]
+            commit.apply(self.site, manifest)
+            self._confirm(receipts)
         self.saves += 1
 
-    def _keep_current_state(self) -> None:
-        # A copy and not a link: users copy over live files in place, which would change a link too.
-        stage(self.site, {suffix: copy_of(path) for suffix, path in self.location.files().items()})
-        self.kept = set_staging_aside(self.site, "replaced")
-        self._must_keep = False
+    def _draft_entry(self) -> str | None:
+        """Make ready to keep the state that is about to be replaced, and say why. None if it is not kept."""
+        if not (self._recent if self._last_save else self._keep and self.stamps):
+            return None
+        known, progress = self._last_save or ({}, progress_of(self.location))
+        try:
+            files = take_over_files(self.location, known)
+        except (InputError, FileNotFoundError):
+            if self._is_unchanged():
+                raise
+            return None
+        reason = "training" if self._last_save else "replaced"
+        write_record(self.site.keeping, Record(reason, self.site.stem, files, progress))
+        return reason
 
-    def _yield_to_other_writer(self) -> WorkError:
-        entry = set_staging_aside(self.site, "unsaved")
+    def _is_unchanged(self) -> bool:
+        """Time stamps alone would not do: exFAT's are coarse, and a syncing drive may set them anew."""
+        try:
+            if (self.location.stamps(), self._fingerprints()) == (self.stamps, self._seen):
+                return True
+            files, (receipts, _) = self.location.files(), self._last_save or ({}, None)
+            if not files or files.keys() != receipts.keys():
+                return False
+            return all(receipts[suffix].matches(path) for suffix, path in files.items())
+        except InputError:  # a file went or changed while it was looked at
+            return False
+
+    def _confirm(self, receipts: Mapping[str, Receipt]) -> None:
+        if not all(self.site.path(suffix).is_file() for suffix in receipts):
+            raise OSError(errno.ENOENT, "the saved files are gone")
+        self.stamps, self._seen = self.location.stamps(), self._fingerprints()
+
+    def _fingerprints(self) -> dict[str, str | None]:
+        return {suffix: fingerprint(path) for suffix, path in self.location.files().items()}
+
+    def _yield_to_other_writer(self, record: Record) -> WorkError:
+        entry_id = add_entry(self.site, self.site.staging, record)
         return WorkError(
             f"{self.location.path}: another program changed the model meanwhile, so ckpt left it alone. "
-            f"This save is in {entry}; close DeepFaceLab before you try again."
+            f"This save is in the history as {entry_id}; close DeepFaceLab before you try again or restore it."
         )
 
     def _finite(self, part: Part, key: str, tensor: Tensor) -> Tensor:
@@ -79,30 +126,31 @@ class Writer:
 
         return tensor.map(check) if tensor.is_float else tensor
 
-    def _failure(self, error: OSError) -> WorkError:
-        remedy = "Free some space" if error.errno in _OUT_OF_SPACE else "Check the disk and close programs that use it"
-        state = "What was there is intact"
-        with suppress(OSError):
-            if commit.is_published(self.site):
-                state = "The save itself is complete, and the next ckpt command that writes here moves it into place"
-        return WorkError(f"{self.location.path}: saving failed ({error.strerror}). {state}. {remedy}, then try again.")
+
+@contextmanager
+def writing(location: Location, *, overwrite: bool, keep: bool, recent: int = 0) -> Iterator[Writer]:
+    """With `keep`, what is first replaced goes into the history. So do this writer's last `recent` earlier saves."""
+    with exclusively(location):
+        if not overwrite and (existing := list(location.files().values())):
+            raise InputError(f"{existing[-1]}: already exists. Choose another destination, or replace it with --force.")
+        yield Writer(location, keep=keep, recent=recent)
 
 
 @contextmanager
-def writing(location: Location, *, overwrite: bool, keep: bool) -> Iterator[Writer]:
-    """Take the lock and finish any interrupted save. With `keep`, what is first replaced goes into the history."""
+def exclusively(location: Location, *, salvage: bool = False) -> Iterator[None]:
+    """Take the lock and finish any interrupted save."""
+    if isinstance(location, ReadOnly):
+        raise read_only(location.path, location.kind)
     with ExitStack() as stack:
         try:
             stack.enter_context(locked(location.site))
-            commit.recover(location.site)
+            recover(location.site, salvage=salvage)
         except OSError as error:
             raise _unwritable(location, error) from error
-        if not overwrite and (existing := list(location.files().values())):
-            raise InputError(f"{existing[-1]}: already exists. Choose another destination, or replace it with --force.")
-        yield Writer(location, keep=keep)
+        yield
 
 
 def _unwritable(location: Location, error: OSError) -> CkptError:
-    if error.errno in _OUT_OF_SPACE:
+    if error.errno in OUT_OF_SPACE:
         return WorkError(f"{location.path}: cannot be written ({error.strerror}). Free some space, then try again.")
     return InputError(f"{location.path}: cannot be written ({error.strerror}). Choose a place that you may write to.")

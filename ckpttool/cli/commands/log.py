@@ -1,0 +1,31 @@
+"""`ckpt log`"""
+
+from pathlib import Path
+
+import click
+
+from ckpttool.cli.command import PATH, Command, model_option
+from ckpttool.cli.terminal import out, print_json, say
+from ckpttool.cli.views.history import amount, entry_document, entry_table
+from ckpttool.jobs.snapshots import history
+
+
+@click.command("log", cls=Command)
+@click.argument("path", type=PATH)
+@model_option
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+def command(path: Path, model: str | None, as_json: bool) -> None:
+    """List a model's snapshots, kept saves and autobackups, newest first.
+
+    \b
+    Example:
+      ckpt log workspace/model
+    """
+    entries = history(path, model=model)
+    if as_json:
+        print_json({"entries": list(map(entry_document, entries))})
+    elif entries:
+        out.print(entry_table(entries))
+        say(f"{amount(entries)}. `ckpt restore` takes an id, a label, an iteration or last-good.")
+    else:
+        say("This model has no history yet. `ckpt snapshot` starts one.")

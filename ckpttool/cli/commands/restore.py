@@ -1,0 +1,32 @@
+"""`ckpt restore`"""
+
+from pathlib import Path
+
+import click
+
+from ckpttool.cli.command import PATH, Command, model_option
+from ckpttool.cli.terminal import err, say
+from ckpttool.cli.views.history import described
+from ckpttool.jobs.restoration import restore
+
+
+@click.command("restore", cls=Command)
+@click.argument("path", type=PATH)
+@click.argument("ref")
+@model_option
+@click.option("--force", is_flag=True, help="Restore the entry even if it is damaged.")
+def command(path: Path, ref: str, model: str | None, force: bool) -> None:
+    """Go back to an entry of a model's history. What it replaces is kept.
+
+    REF is an id from `ckpt log`, a label, an iteration, or last-good for the newest healthy entry.
+
+    \b
+    Examples:
+      ckpt restore workspace/model last-good
+      ckpt restore model.safetensors before-gan
+    """
+    with err.status("Verifying and restoring"):
+        done = restore(path, ref, model=model, force=force)
+    say(f"Restored {done.path} to {described(done.source)}.")
+    if done.kept:
+        say(f"What it replaced is kept as {described(done.kept)}; restoring that undoes this.")

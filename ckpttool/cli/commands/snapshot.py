@@ -1,0 +1,27 @@
+"""`ckpt snapshot`"""
+
+from pathlib import Path
+
+import click
+
+from ckpttool.cli.command import PATH, Command, model_option
+from ckpttool.cli.terminal import say
+from ckpttool.cli.views.history import described
+from ckpttool.cli.views.progress import byte_progress
+from ckpttool.jobs.snapshots import snapshot
+
+
+@click.command("snapshot", cls=Command)
+@click.argument("path", type=PATH)
+@model_option
+@click.option("--label", metavar="TEXT", help="A name to restore it by. Labelled snapshots are never pruned.")
+def command(path: Path, model: str | None, label: str | None) -> None:
+    """Keep a verified copy of a model in its history.
+
+    \b
+    Example:
+      ckpt snapshot workspace/model --label before-gan
+    """
+    with byte_progress("Copying") as on_progress:
+        entry = snapshot(path, model=model, label=label, on_progress=on_progress)
+    say(f"Kept as {described(entry)} in {entry.path}")

@@ -1,0 +1,67 @@
+"""The entries of a model's history."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.console import Group
+from rich.filesize import decimal
+from rich.table import Table
+from rich.text import Text
+
+from ckpttool.cli.terminal import text
+from ckpttool.store.catalog import Entry
+
+
+def entry_table(entries: Sequence[Entry], fates: Mapping[str, Text] | None = None) -> Table:
+    """`fates` says, by id, what is to become of each entry."""
+    table = Table(box=None, pad_edge=False)
+    has_labels = any(entry.label for entry in entries)
+    table.add_column("Id", overflow="fold")
+    for heading in ("Iteration", "Loss", "Size"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    table.add_column("Kept", no_wrap=True)
+    for heading in ("Fate" if fates else "Why", *["Label"] * has_labels):
+        table.add_column(heading, overflow="fold")
+    for entry in entries:
+        table.add_row(
+            text(entry.id, "bold cyan"),
+            "" if entry.iteration is None else f"{entry.iteration:,}",
+            "" if entry.loss is None else f"{entry.loss:#.4g}",
+            decimal(entry.nbytes),
+            f"{entry.time.astimezone():%Y-%m-%d %H:%M}",
+            fates[entry.id] if fates else text(entry.reason, "dim"),
+            *[text(entry.label or "", "bold")] * has_labels,
+        )
+    return table
+
+
+def recent_entries(entries: Sequence[Entry], shown: int = 3) -> Group:
+    """The newest few, as a section of `ckpt inspect`."""
+    if not entries:
+        return Group(Text.assemble(("History  ", "bold"), "none"))
+    rest = [Text(f"and {len(entries) - shown:,} more in `ckpt log`", "dim")] if entries[shown:] else []
+    return Group(Text("History", "bold"), entry_table(entries[:shown]), *rest)
+
+
+def entry_document(entry: Entry) -> dict[str, Any]:
+    return {
+        "id": entry.id,
+        "iteration": entry.iteration,
+        "time": entry.time.isoformat(timespec="seconds"),
+        "loss": entry.loss,
+        "label": entry.label,
+        "bytes": entry.nbytes,
+        "reason": entry.reason,
+        "path": str(entry.path),
+    }
+
+
+def described(entry: Entry) -> str:
+    facts = [] if entry.iteration is None else [f"iteration {entry.iteration:,}"]
+    facts += [] if entry.loss is None else [f"loss {entry.loss:#.4g}"]
+    return f"{entry.id} ({', '.join([*facts, decimal(entry.nbytes)])})"
+
+
+def amount(entries: Sequence[Entry]) -> str:
+    noun = "entry" if len(entries) == 1 else "entries"
+    return f"{len(entries):,} {noun}, {decimal(sum(entry.nbytes for entry in entries))}"

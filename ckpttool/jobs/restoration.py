@@ -1,0 +1,55 @@
+"""Going back to an earlier state."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckpttool.errors import InputError
+from ckpttool.jobs.soundness import entry_findings, in_short, is_healthy
+from ckpttool.store import entry_ids
+from ckpttool.store.access import AnyPath
+from ckpttool.store.catalog import LAST_GOOD, Entry, entry_by_id, find_entry
+from ckpttool.store.location import Location
+from ckpttool.store.record import Progress
+from ckpttool.store.remains import find_even_if_lost
+from ckpttool.store.staging import copy_of
+from ckpttool.store.writer import Writer, exclusively
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Restoration:
+    path: Path
+    source: Entry
+    kept: Entry | None
+    """The state that was replaced. Restoring it undoes this."""
+
+
+def restore(path: AnyPath, ref: str | int, *, model: str | None = None, force: bool = False) -> Restoration:
+    """Put an entry's files back, byte for byte. `ref` is an id, a label, an iteration or `last-good`.
+
+    The entry is verified first, and a damaged one is refused without `force`.
+    """
+    location = find_even_if_lost(Path(path), model)
+    with exclusively(location, salvage=True):
+        writer = Writer(location, keep=True)
+        entry = find_entry(location, str(ref), is_healthy)
+        contents = {suffix: copy_of(file) for suffix, file in entry.location.files().items()}
+        if ref != LAST_GOOD:  # which was verified in the search
+            _verify(location, entry, force)
+        writer.save_files(contents, Progress(entry.iteration, entry.loss), entry.nbytes)
+        kept = entry_by_id(location, entry_ids.id_of(writer.kept.name)) if writer.kept else None
+    return Restoration(location.path, entry, kept)
+
+
+def _verify(location: Location, entry: Entry, force: bool) -> None:
+    if not entry.location.files():
+        raise InputError(f"{entry.path}: {entry.id} holds no files of this model. Choose another from `ckpt log`.")
+    for finding in entry_findings(entry):
+        if finding.is_error and not force:
+            raise InputError(
+                f"{location.path}: {entry.id} is damaged ({in_short(finding)}), so nothing was changed. "
+                f"Restore {LAST_GOOD} instead, or add --force to have it as it is."
+            )
+        log.warning("%s.", in_short(finding))

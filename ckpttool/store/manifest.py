@@ -1,0 +1,93 @@
+"""The list of all that one commit changes, in the model and in its history."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import xxhash
+
+from ckpttool.errors import DamageError, InputError
+from ckpttool.formats.source import Source, reading
+from ckpttool.store import disk
+from ckpttool.store.entry_ids import NAME
+from ckpttool.store.site import Site
+from ckpttool.store.staging import Receipt, content_of, read_receipts, write_durably
+
+_VERSION = 1
+_FINGERPRINT_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Manifest:
+    stem: str
+    """The staged files keep this name when DeepFaceLab renames the model."""
+    files: dict[str, Receipt] = field(default_factory=dict)
+    """The staged files by suffix, in the order in which they go live."""
+    before: dict[str, str | None] = field(default_factory=dict)
+    """The fingerprint of each live file. Those that no staged file replaces are removed."""
+    adds: dict[str, str] = field(default_factory=dict)
+    """By the new entry's folder name, the draft in the sidecar that becomes it."""
+    drops: list[str] = field(default_factory=list)
+    """The ids of the entries that go."""
+
+    @property
+    def last(self) -> str:
+        return next(reversed(self.files), "")
+
+
+def publish(site: Site, manifest: Manifest) -> None:
+    """The commit point."""
+    disk.remove(draft_path(site))
+    write_durably(draft_path(site), content_of(json.dumps({"version": _VERSION, **asdict(manifest)}).encode()))
+    disk.replace(draft_path(site), _path(site))
+
+
+def withdraw(site: Site) -> None:
+    # Durably, or after a power cut this manifest could vouch for the next save's half-written files.
+    disk.remove(_path(site))
+    disk.sync_folder(site.sidecar)
+
+
+def is_published(site: Site) -> bool:
+    return _path(site).exists()
+
+
+def draft_path(site: Site) -> Path:
+    return site.sidecar / "commit.draft"
+
+
+def read_manifest(site: Site) -> Manifest | None:
+    path = _path(site)
+    with reading(path):
+        try:
+            data = path.read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+    try:
+        fields = json.loads(data)
+        if fields["version"] > _VERSION:
+            raise InputError(f"{path}: a later ckpt was interrupted while it saved here. Upgrade ckpt.")
+        files, before, adds = read_receipts(fields["files"]), dict(**fields["before"]), dict(**fields["adds"])
+        if not all(map(NAME.fullmatch, adds)) or not {*adds.values()} <= {site.staging.name, site.keeping.name}:
+            raise ValueError(adds)
+        return Manifest(str(fields["stem"]), files, before, adds, list(map(str, fields["drops"])))
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+        raise interrupted_and_damaged(path, "malformed") from error
+
+
+def interrupted_and_damaged(path: Path, code: str) -> DamageError:
+    remedy = "Run `ckpt restore` on the model with last-good, which keeps what is left of that save."
+    return DamageError(path, code, "this file of an interrupted save is damaged", remedy)
+
+
+def fingerprint(path: Path) -> str | None:
+    """Cheap, and unlike a time stamp it survives copying. Iteration and latest losses stand at a file's ends."""
+    if not path.is_file():
+        return None
+    source = Source.at(path)
+    ends = [source.read(offset, _FINGERPRINT_BYTES) for offset in (0, max(0, source.size - _FINGERPRINT_BYTES))]
+    return xxhash.xxh3_64_hexdigest(b"".join(ends), seed=source.size)
+
+
+def _path(site: Site) -> Path:
+    return site.sidecar / "commit.json"
