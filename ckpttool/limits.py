@@ -1,4 +1,4 @@
-"""Bounds on whatever a file can inflate, each well above real use. docs/formats.md lists them."""
+"""Bounds on whatever a file can inflate, each well above real use. docs/limits.md lists them."""
 
 HEADER_BYTES = 100_000_000  # the safetensors library's own bound
 TENSORS = 1_000_000

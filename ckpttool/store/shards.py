@@ -1,5 +1,6 @@
 """A safetensors model in Hugging Face's shards."""
 
+import glob
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -50,8 +51,9 @@ class Shards(Location):
 
     def files(self) -> dict[str, Path]:
         stem = self.site.stem
-        visible = visible_files(self.site.folder) if self.site.folder.is_dir() else {}
-        files = {name.removeprefix(stem): path for name, path in sorted(visible.items()) if name.startswith(stem)}
+        named = {path.name.removeprefix(stem): path for path in self.site.folder.glob(f"{glob.escape(stem)}*")}
+        current = {**named, **pending_changes(self.site)}
+        files = {suffix: path for suffix, path in sorted(current.items()) if path and path.is_file()}
         listed = {name.removeprefix(stem) for name in self.listed_shards()}
         # What an index lists may be another program's file. Only names of the usual kind are ever replaced.
         own = [suffix for suffix in files if re.fullmatch(_SHARD, suffix) and (suffix in listed or _is_ours(suffix))]
@@ -71,8 +73,8 @@ class Shards(Location):
             remedy = "Copy or download it too, or give one shard to read just that."
             raise DamageError(self.path, "not-a-checkpoint", "the index of these shards is missing", remedy)
         index = safetensors.read_index(Source.at(files[self.index]))
-        visible = visible_files(self.site.folder)
-        shards = require_shards([visible.get(name, self.site.folder / name) for name in index.shards], self.path)
+        own = {stem + suffix: path for suffix, path in files.items()}
+        shards = require_shards([own.get(name, self.site.folder / name) for name in index.shards], self.path)
         return Reading(safetensors.read_shards(index, shards, stem))
 
     def contents(self, checkpoint: Checkpoint) -> dict[str, Content]:
@@ -119,4 +121,4 @@ def safetensors_in(folder: Path) -> list[Location]:
 
 
 def _is_ours(suffix: str) -> bool:
-    return re.fullmatch(rf"-\d{{5}}-of-\d{{5}}{WHOLE}", suffix) is not None
+    return re.fullmatch(r"-\d{5}-of-\d{5}\.safetensors", suffix) is not None

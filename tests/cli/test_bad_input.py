@@ -91,7 +91,7 @@ def extra_layers(model):
         (a_forks_family, "family ME"),
         (a_ports_keys, "PyTorch port"),
         (an_old_architecture, "liaehd"),
-        (extra_layers, "scale_add"),
+        (extra_layers, "residual block"),
     ],
 )
 def test_other_layouts_convert_but_do_not_train(ckpt, model, tmp_path, change, message):
@@ -103,5 +103,5 @@ def test_other_layouts_convert_but_do_not_train(ckpt, model, tmp_path, change, m
 
 def test_what_is_no_model(ckpt, model, tmp_path):
     assert "no such file" in ckpt("inspect", tmp_path / "nothing", code=2).err
-    assert "Give the model folder" in ckpt("resume-train", model / "tiny_SAEHD_encoder.npy", *FACE_FLAGS, code=2).err
+    assert "a model's options" in ckpt("resume-train", model / "tiny_SAEHD_encoder.npy", *FACE_FLAGS, code=2).err
     assert "--src and --dst" in ckpt("resume-train", model, code=2).err

@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 from ckpttool import Checkpoint, Part, Tensor, save_checkpoint
 from ckpttool.health.statistics import statistics_of
 from tests.helpers import TINY, editing, rename_model, set_flags, unpickle
+from tests.paths import REFERENCE
 
 
 def strict_json(text):
@@ -138,6 +139,7 @@ def test_a_closed_pipe_is_quiet(model):
 def test_file_commands_load_no_slow_library(model, tmp_path):
     commands = [
         ["inspect", model, "--stats"],
+        ["convert", REFERENCE / "tf1-checkpoint", tmp_path / "tf1.safetensors"],
         ["convert", model, tmp_path / "m.safetensors", "--dtype", "float16"],
         ["init", "saehd", tmp_path / "new", *set_flags(TINY)],
     ]

@@ -65,6 +65,9 @@ def test_several_models_and_autobackups(ckpt, model, copy_of, tmp_path):
     assert "1 by DeepFaceLab" in ckpt("inspect", path, "--model", "tiny").out
     ckpt("convert", path, tmp_path / "back", "--model", "模型")
     assert stored(tmp_path / "back") == stored(amp)
+    [entry] = json.loads(ckpt("log", path, "--model", "tiny", "--json").out)["entries"]
+    assert entry["iteration"] == 20
+    assert json.loads(ckpt("verify", path, "--model", "tiny", "--json").out)["ok"]
     assert open_checkpoint(path / "model/tiny_SAEHD_autobackups/01").iteration == 20
     assert open_checkpoint(path / "model/tiny_SAEHD_encoder.npy").is_lone_part
 
