@@ -17,10 +17,14 @@ _ENVIRONMENT = {
 }
 
 
-@cache
-def load_tensorflow() -> Any:
+def prepare_environment() -> None:
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+
+
+@cache
+def load_tensorflow() -> Any:
+    prepare_environment()
     with _start_up_noise_dropped():
         import tensorflow
 

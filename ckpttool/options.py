@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, Self, TypeVar, overload
+from typing import Any, Generic, Self, TypeVar, cast, overload
 
 import numpy as np
 
 from ckpttool.errors import InputError, suggest
+
+__all__ = ["boolean", "choice", "integer", "number"]
 
 T = TypeVar("T")
 
@@ -19,7 +21,7 @@ class Option(Generic[T]):
     """One option, as an attribute of an `Options` class.
 
     `parse` takes any stored or typed form to the value, or raises a ValueError that says what is allowed.
-    `default` may be a function of the options declared earlier. A `fixed` option is chosen when the model is
+    `default` may be a function of the options above it. A `fixed` option is chosen when the model is
     made; one that `shapes` a part is fixed for as long as that part exists. One that is not `stored` is ckpt's
     own, and is written to a model only when a user sets it.
     """
@@ -51,6 +53,8 @@ class Option(Generic[T]):
 
     def read(self, given: Any) -> T:
         given = given.item() if isinstance(given, np.generic) else given
+        if given is None and self.default is None:
+            return cast(T, None)
         try:
             return self.parse(given)
         except ValueError as error:
@@ -71,20 +75,46 @@ class Options:
 
     @classmethod
     def declared(cls) -> dict[str, Option[Any]]:
-        attributes = {name: value for base in reversed(cls.__mro__) for name, value in vars(base).items()}
-        return {name: value for name, value in attributes.items() if isinstance(value, Option)}
+        """A class's own options come first, in their order."""
+        declared: dict[str, Option[Any]] = {}
+        for base in cls.__mro__:
+            declared |= {k: v for k, v in vars(base).items() if isinstance(v, Option) and k not in declared}
+        return declared
 
     @classmethod
-    def read_changes(cls, changes: Mapping[str, Any]) -> dict[str, Any]:
-        """Checked values for what a user wants to set. Here an undeclared key is a mistake."""
-        declared = cls.declared()
-        for name in changes:
+    def declare(cls, name: str, option: Option[Any]) -> None:
+        option.name = name
+        setattr(cls, name, option)
+
+    @classmethod
+    def read_changes(cls, changes: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
+        """Checked values for what a user wants to set, and for all that follows from it.
+
+        Here an undeclared key is a mistake. An empty value, or None, takes back an option that need not be stored.
+        """
+        declared, values = cls.declared(), {}
+        for name, given in changes.items():
             if name not in declared:
                 raise InputError(f"There is no option {name!r}. {suggest(name, declared)}")
-        return {name: declared[name].read(value) for name, value in changes.items()}
+            is_taken_back = not declared[name].stored and (given is None or (isinstance(given, str) and not given))
+            values[name] = None if is_taken_back else declared[name].read(given)
+        return cls.reconcile(values, stored)
+
+    @classmethod
+    def reconcile(cls, changes: dict[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
+        """`changes`, with those that they imply."""
+        return changes
+
+    def to_store(self) -> dict[str, Any]:
+        return {name: self.values[name] for name, option in self.declared().items() if option.stored}
 
     def check(self) -> None:
         """Raise an InputError if the values do not go together."""
+
+
+def changed(stored: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The stored options with the result of `read_changes` applied."""
+    return {key: value for key, value in {**stored, **changes}.items() if changes.get(key, True) is not None}
 
 
 def boolean(given: Any) -> bool:

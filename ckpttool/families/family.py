@@ -1,19 +1,25 @@
-"""What the commands need to know of a kind of model."""
+"""A kind of model: its networks, its optimizers, and what each of those minimises."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 from ckpttool.backend import Value
 from ckpttool.checkpoint import Checkpoint
-from ckpttool.data.recipe import FaceRecipe
-from ckpttool.nn.saveable import Saveable
-from ckpttool.optim.optimizer import Optimizer
-from ckpttool.options import Options
+from ckpttool.data.batches import Batch
+from ckpttool.data.recipe import FaceRecipe, MaskRecipe
+from ckpttool.errors import InputError
+from ckpttool.families.training_options import TrainingOptions
+from ckpttool.nn import Module, Randomness, Saveable
+from ckpttool.nn.convolutions import initialize_kernels_with
+from ckpttool.optim import Optimizer, Rule
 from ckpttool.tensor import Shape
 
 Inputs: TypeAlias = Mapping[str, Value]
+S = TypeVar("S", bound=Saveable)
 
 
 @dataclass(frozen=True)
@@ -29,49 +35,114 @@ class Phase:
     """One optimizer's step within an iteration. It sees the weights as the phases before it left them."""
 
     optimizer: Optimizer
-    objective: Callable[[Inputs], Objective]
+    objective: Callable[[Inputs, Randomness], Objective]
     frozen: Collection[str] = ()
     """Full names of weights that have slots but are not trained."""
 
 
 class Family(ABC):
-    """A model, built from its options. Building declares names and shapes, and loads no TensorFlow."""
+    """Subclass it, set `inputs` and write `build`. Building declares names and shapes, and computes nothing."""
 
     name: ClassVar[str]
-    options_type: ClassVar[type[Options]]
-    loss_names: ClassVar[tuple[str, ...]]
-
-    parts: dict[str, Saveable]
-    """The networks and optimizers, by the name of their file."""
-    phases: Sequence[Phase]
-    inputs: dict[str, Shape]
+    """Part of each file's name. The class's own name by default."""
+    options_type: ClassVar[type[TrainingOptions]] = TrainingOptions
+    loss_names: ClassVar[tuple[str, ...]] = ("loss",)
+    """What the phases report, in the order of the loss history's columns."""
+    inputs: Mapping[str, Shape]
     """The shape of one sample of each array in a batch."""
+    options: Any
 
-    def __init__(self, options: Any) -> None:
+    def __init_subclass__(cls) -> None:
+        cls.name = vars(cls).get("name", cls.__name__)
+
+    def __init__(self, options: TrainingOptions) -> None:
         self.options = options
+        self.parts: dict[str, Saveable] = {}
+        self.phases: list[Phase] = []
+        self.build()
 
     @abstractmethod
-    def predict(self, inputs: Inputs) -> dict[str, Value]: ...
+    def build(self) -> None:
+        """Call `add` for each network, `add_optimizer` for each optimizer, and `add_phase` for each step."""
 
-    @abstractmethod
-    def preview(self, inputs: Inputs) -> Value:
-        """One BGR picture with values in [0, 1], from a few samples."""
+    def add(self, holder: S, part: str | None = None) -> S:
+        """Make a network, or an optimizer that ignores the model's options, a part. Each part is one file."""
+        part = part or holder.name or ""
+        if not re.fullmatch(r"\w+", part, re.ASCII) or part.lower() in map(str.lower, self.parts):
+            raise InputError(
+                f"{self.name} has a part named {part!r}. Give each its own name, of letters, digits and _."
+            )
+        holder.name = holder.name or part
+        if isinstance(holder, Module) and self.options.conv_init:
+            initialize_kernels_with(holder, self.options.conv_init)
+        self.parts[part] = holder
+        return holder
 
-    def face_recipe(self) -> FaceRecipe | None:
+    def add_optimizer(
+        self, name: str, *networks: Module, rule: str | Rule, part: str | None = None, **settings: Any
+    ) -> Optimizer:
+        """An optimizer for these networks. The model's options override `rule` and `settings`."""
+        weights = {key: weight for network in networks for key, weight in network.weights.items()}
+        rule, settings = self.options.overriding(rule, settings, weights)
+        return self.add(Optimizer(rule, weights, name=name, **settings), part)
+
+    def add_phase(
+        self, optimizer: Optimizer, objective: Callable[[Inputs, Randomness], Objective], frozen: Collection[str] = ()
+    ) -> None:
+        """In each iteration, after the phases added before, `optimizer` takes a step down `objective`."""
+        self.phases.append(Phase(optimizer, objective, frozen))
+
+    @property
+    def optimizers(self) -> dict[str, Optimizer]:
+        return {name: part for name, part in self.parts.items() if isinstance(part, Optimizer)}
+
+    @property
+    def networks(self) -> dict[str, Saveable]:
+        return {name: part for name, part in self.parts.items() if not isinstance(part, Optimizer)}
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Inside, the model computes with the averaged weights of every optimizer that keeps them."""
+        averaging = [optimizer for optimizer in self.optimizers.values() if optimizer.stages.ema_decay]
+        if not averaging:
+            raise InputError(f"This {self.name} model keeps no averaged weights. Train it with --set ema_decay=0.999.")
+        with ExitStack() as stack:
+            for optimizer in averaging:
+                stack.enter_context(optimizer.averaged())
+            yield
+
+    # All that follows is optional.
+
+    def predict(self, inputs: Inputs) -> dict[str, Value]:
+        """The model's outputs, by name."""
+        return {}
+
+    def preview(self, inputs: Inputs) -> Value | None:
+        """One grey or BGR picture with values in [0, 1], from a few samples."""
+        return None
+
+    def face_recipe(self) -> FaceRecipe | MaskRecipe | None:
         """How aligned faces become this model's inputs, if it trains on faces."""
         return None
+
+    def batch_number(self, iteration: int) -> int:
+        """Which batch of the data's endless sequence an iteration gets."""
+        return iteration
+
+    def adjust_batch(self, batch: Batch, iteration: int) -> Batch:
+        return batch
 
     def restarted_parts(self, previous: Mapping[str, Any]) -> Collection[str] | None:
         """If coming from the `previous` options begins the training anew, the parts that take fresh values."""
         return None
 
-    def notices(self, stored: Mapping[str, Any]) -> list[str]:
-        """What a user should know about the stored options before training."""
+    def notices(self, stored: Checkpoint) -> list[str]:
+        """What a user should know of the stored model before training it with this model's options."""
         return []
 
     @classmethod
     def upgrade(cls, checkpoint: Checkpoint) -> Checkpoint:
-        """Bring what an earlier version of DeepFaceLab saved into today's form, or refuse it by name."""
+        """Bring what an earlier version of the family saved into today's form, or refuse it with an InputError."""
         return checkpoint
 
     @classmethod

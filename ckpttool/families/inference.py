@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpttool.checkpoint import Part
-from ckpttool.optim.rules import rule_of
+from ckpttool.optim.keys import rule_of
 from ckpttool.tensor import Shape
 
 # These change what a model computes, and have no tensors. A wrong guess would load cleanly and compute rubbish.

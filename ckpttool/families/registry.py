@@ -1,34 +1,90 @@
 """The families that ckpt can build."""
 
+import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from ckpttool import limits
+from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import InputError
+from ckpttool.families.dfl.amp import Amp
+from ckpttool.families.dfl.quick96 import Quick96
+from ckpttool.families.dfl.saehd import Saehd
+from ckpttool.families.dfl.xseg import XSeg
 from ckpttool.families.family import Family
-from ckpttool.families.saehd.model import Saehd
+from ckpttool.families.training_options import require_effect
+from ckpttool.families.user import blaming, import_family
+from ckpttool.nn import Saveable
+from ckpttool.optim import Optimizer
 
-_FAMILIES: dict[str, type[Family]] = {family.name.lower(): family for family in (Saehd,)}
+AnyFamily: TypeAlias = str | type[Family]
+"""A built-in family's name, `MODULE:CLASS`, or the class itself."""
+
+LOSS_NAMES = "loss_names"
+
+_FAMILIES: dict[str, type[Family]] = {family.name.lower(): family for family in (Saehd, Amp, Quick96, XSeg)}
 
 
 def known_family(name: str | None) -> type[Family] | None:
+    """The built-in family of this name. Safe for a name that comes from a file."""
     return _FAMILIES.get((name or "").lower())
 
 
-def require_family(name: str) -> type[Family]:
-    family = known_family(name)
+def require_family(given: AnyFamily) -> type[Family]:
+    """The family that a user asked for, which may mean importing their module."""
+    family = given if not isinstance(given, str) else import_family(given) if ":" in given else known_family(given)
     if family is None:
-        raise InputError(f"ckpt cannot build the family {name!r}; it builds: {', '.join(_FAMILIES)}.")
+        raise InputError(f"There is no family {given!r}. Choose from: {', '.join(_FAMILIES)}, or your MODULE:CLASS.")
+    if not re.fullmatch(r"[^\W_]+", family.name) or known_family(family.name) not in (family, None):
+        raise InputError(f"A family cannot be named {family.name!r}. Give it a `name` of its own: letters and digits.")
     return family
 
 
-def build(family: type[Family], options: Mapping[str, Any]) -> Family:
-    """The model that these options describe, with no values yet."""
-    model = family(family.options_type(options))
-    networks = [part for part in model.parts.values() if part.role == "weights"]
-    size = sum(weight.size for network in networks for weight in network.weights.values())
+def family_for(checkpoint: Checkpoint, given: AnyFamily | None) -> type[Family]:
+    if checkpoint.family is None:
+        raise InputError("these are tensors without a model's options, so no model can be built. Give the whole model.")
+    family = require_family(given) if given else known_family(checkpoint.family)
+    if family is None:
+        raise InputError(
+            f"ckpt cannot build the family {checkpoint.family}, only inspect and convert it. It builds "
+            f"{', '.join(_FAMILIES)}; if the model is your own, name its class with --family MODULE:CLASS."
+        )
+    return family
+
+
+def build(family: type[Family], options: Mapping[str, Any], changes: Mapping[str, Any] | None = None) -> Family:
+    """The model that these options describe, with no values yet. `changes` are those that a user has just set."""
+    with blaming(family):
+        model = family(family.options_type(options))
+        size = sum(weight.size for network in model.networks.values() for weight in network.weights.values())
     if size > limits.PARAMETERS:
         raise InputError(
             f"The options ask for {size:,} parameters; the limit is {limits.PARAMETERS:,}. Lower the dims."
         )
+    _require_complete(model)
+    require_effect(changes or {}, model.optimizers.values())
     return model
+
+
+def loss_names(checkpoint: Checkpoint) -> list[str]:
+    """A name for each column of the loss history. A user's model stores them, as its class is not at hand."""
+    columns = checkpoint.loss_history.values.shape[1]
+    family = known_family(checkpoint.family)
+    names = family.loss_names if family else checkpoint.extras.get(LOSS_NAMES)
+    is_named = isinstance(names, list | tuple) and len(names) == columns
+    return list(map(str, names if names and is_named else range(1, columns + 1)))
+
+
+def _require_complete(model: Family) -> None:
+    """Whatever is trained must be saved, or a resumed run would silently differ."""
+    if not model.phases or not getattr(model, "inputs", None):
+        raise InputError(f"{model.name} has nothing to train. Set its `inputs`, and call add_phase in `build`.")
+    saved = {weight for network in model.networks.values() for weight in network.weights.values()}
+    held = [value for value in vars(model).values() if isinstance(value, Saveable) and value.role == "weights"]
+    for holder in (*held, *(phase.optimizer for phase in model.phases)):
+        is_saved = holder in model.parts.values() if isinstance(holder, Optimizer) else True
+        weights = holder.trained if isinstance(holder, Optimizer) else holder.weights_by_key
+        if not (is_saved and saved.issuperset(weights.values())):
+            raise InputError(
+                f"{model.name} would not save all of {holder.name}. Pass each network and optimizer to add."
+            )

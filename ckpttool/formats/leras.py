@@ -1,6 +1,7 @@
 """DeepFaceLab's weight files: despite `.npy`, a pickled dict of arrays."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from ckpttool.checkpoint import STEP_KEY, Part
 from ckpttool.errors import DamageError
 from ckpttool.formats.detect import require_pickle
 from ckpttool.formats.pickles import read_pickle, write_pickle
+from ckpttool.formats.pickles.reader import salvage_dict
 from ckpttool.formats.sink import Sink
 from ckpttool.formats.source import Source
 from ckpttool.tensor import Tensor
@@ -19,12 +21,29 @@ def read_part(source: Source, name: str) -> Part:
     require_pickle(source)
     content, end = read_pickle(source)
     if type(content) is int and content >= 0:
-        content = _read_counted_entries(source, content, end)
+        content = {key: value for entry in _counted_entries(source, content, end) for key, value in entry.items()}
     entries = _as_dict(source, content)
     _require_within_limit(source, len(entries))
     tensors = {key: _as_tensor(source, key, value) for key, value in entries.items()}
-    is_optimizer = STEP_KEY in tensors or name.endswith("_opt")
+    is_optimizer = STEP_KEY in tensors or is_optimizer_name(name)
     return Part(name, tensors, "optimizer" if is_optimizer else "weights", source.path)
+
+
+def is_optimizer_name(part: str) -> bool:
+    return part.endswith("_opt")
+
+
+def salvage_tensors(source: Source) -> dict[str, Tensor]:
+    """The tensors that stand whole before the place where a weight file is cut or damaged."""
+    entries, tensors = salvage_dict(source), {}
+    with suppress(DamageError):
+        count, offset = read_pickle(source)
+        for entry in _counted_entries(source, count, offset) if type(count) is int else ():
+            entries |= entry
+    with suppress(DamageError):
+        for key, value in entries.items():
+            tensors[key] = _as_tensor(source, key, value)
+    return tensors
 
 
 def write_part(tensors: Mapping[str, Tensor], sink: Sink) -> None:
@@ -41,14 +60,12 @@ def storable(tensor: Tensor) -> Tensor:
     return tensor.astype(np.dtype(np.float32)) if needs_widening(tensor) else tensor
 
 
-def _read_counted_entries(source: Source, count: int, offset: int) -> dict[Any, Any]:
+def _counted_entries(source: Source, count: int, offset: int) -> Iterator[dict[Any, Any]]:
     """The "ME" builds pickle a count, and then each entry as a dict of its own."""
     _require_within_limit(source, count)
-    entries: dict[Any, Any] = {}
     for _ in range(count):
         entry, offset = read_pickle(source, offset)
-        entries |= _as_dict(source, entry)
-    return entries
+        yield _as_dict(source, entry)
 
 
 def _require_within_limit(source: Source, count: int) -> None:

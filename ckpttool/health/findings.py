@@ -8,8 +8,13 @@ from typing import Literal
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import DamageError, InputError
 from ckpttool.families.registry import build, known_family
+from ckpttool.formats.leras import is_optimizer_name
 from ckpttool.health.fit import misfits
 from ckpttool.store.location import STATE, Location, Reading
+
+MISFITS = ("shape-mismatch", "missing-tensor", "missing-part")
+FOREIGN = ("not-a-checkpoint", "unsafe-pickle")
+"""The codes for another file that stands in a checkpoint's place."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,19 @@ class Finding:
     @property
     def is_error(self) -> bool:
         return self.severity == "error"
+
+    @property
+    def spoils_part(self) -> bool:
+        return self.is_error or self.code == "zero-run"
+
+    @property
+    def is_missing_network(self) -> bool:
+        return self.code == "missing-part" and not is_optimizer_name(self.part or "")
+
+    @property
+    def is_damage(self) -> bool:
+        """Whether the saved training has suffered, or may have. Some warnings say that."""
+        return self.spoils_part or self.code in ("torn-save", "collapse")
 
 
 def structural_findings(location: Location, reading: Reading) -> list[Finding]:

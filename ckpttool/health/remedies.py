@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.health.copies import copies_of
-from ckpttool.health.findings import Finding
+from ckpttool.health.findings import FOREIGN, Finding
 from ckpttool.health.losses import find_collapse
 from ckpttool.store import discovery
 from ckpttool.store.location import STATE, Location
@@ -16,7 +16,7 @@ from ckpttool.store.single_files import WeightFile
 from ckpttool.store.site import Site
 
 # Their own remedies fit best: fetch the real file, wait for the writer, use the program that made the model.
-_NOT_FOR_REPAIR = ("not-a-checkpoint", "unsafe-pickle", "changed", "untrainable")
+_NOT_FOR_REPAIR = (*FOREIGN, "changed", "untrainable")
 
 
 def with_remedies(location: Location, checkpoint: Checkpoint, findings: list[Finding]) -> list[Finding]:

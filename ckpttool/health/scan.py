@@ -27,6 +27,10 @@ class Scan:
     failure: DamageError | None
     """Why the tensor could not be read, or was refused by its format's own digest."""
 
+    @property
+    def is_sound(self) -> bool:
+        return not (self.non_finite or self.lost_bytes or self.failure)
+
 
 def scan_parts(parts: Mapping[str, Part], on_progress: OnProgress | None = None) -> dict[str, dict[str, Scan]]:
     """By part and key. `on_progress` gets the bytes done and the total."""

@@ -27,8 +27,11 @@ class Examination:
     findings: list[Finding]
     scans: dict[str, dict[str, Scan]]
     summary: Summary
-    recorded: dict[str, dict[str, Digest]]
-    """The digests that ckpt noted in a model folder, unless DeepFaceLab has trained it since."""
+
+    def is_sound(self, part: str) -> bool:
+        """Whether a part, or `STATE`, is there and undamaged."""
+        is_there = part == STATE or part in self.checkpoint.parts
+        return is_there and not any(finding.part == part and finding.spoils_part for finding in self.findings)
 
 
 def findings_of(location: Location, on_progress: OnProgress | None = None) -> list[Finding]:
@@ -51,6 +54,7 @@ def examine(location: Location, on_progress: OnProgress | None = None) -> Examin
         except DamageError as error:
             findings.append(Finding("warning", error))
         findings += _save_findings(location, checkpoint, summary)
+    # Once DeepFaceLab has trained the model further, the digests describe an earlier state.
     recorded = notes.digests if (checkpoint.iteration or summary.iteration) in (None, notes.iteration) else {}
 
     options = summary.options if STATE in reading.damage else checkpoint.options
@@ -69,7 +73,7 @@ def examine(location: Location, on_progress: OnProgress | None = None) -> Examin
     if isinstance(location, ModelFolder):
         findings = _with_temporaries(location, findings)
     findings.sort(key=lambda finding: not finding.is_error)
-    return Examination(location, checkpoint, with_remedies(location, checkpoint, findings), scans, summary, recorded)
+    return Examination(location, checkpoint, with_remedies(location, checkpoint, findings), scans, summary)
 
 
 def _save_findings(folder: ModelFolder, checkpoint: Checkpoint, summary: Summary) -> Iterator[Finding]:
@@ -92,7 +96,7 @@ def _is_weights_only(location: Location, checkpoint: Checkpoint, recorded: dict[
 
 
 def _is_missing_optimizer(finding: Finding) -> bool:
-    return finding.code == "missing-part" and str(finding.part).endswith("_opt")
+    return finding.code == "missing-part" and not finding.is_missing_network
 
 
 def _unreadable(value: object) -> Iterator[Finding]:

@@ -8,7 +8,10 @@ from typing import Any
 from ckpttool import seeding
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import InputError
-from ckpttool.families.registry import build, require_family
+from ckpttool.families.family import Family
+from ckpttool.families.registry import LOSS_NAMES, AnyFamily, build, known_family, require_family
+from ckpttool.jobs.progress import OnProgress, counted
+from ckpttool.options import changed
 from ckpttool.store.access import AnyPath, save_checkpoint
 
 DEFAULT_NAME = "new"
@@ -17,41 +20,47 @@ log = logging.getLogger(__name__)
 
 
 def init(
-    family: str,
+    family: AnyFamily,
     path: AnyPath,
     *,
-    name: str = DEFAULT_NAME,
+    name: str | None = None,
     options: Mapping[str, Any] | None = None,
     seed: int | None = None,
     force: bool = False,
+    on_progress: OnProgress | None = None,
 ) -> Checkpoint:
     """Write a fresh model with its optimizer state, as a folder or a `.safetensors` file."""
-    _check_name(name)
     kind = require_family(family)
-    chosen = kind.options_type.read_changes(options or {})
-    declared = kind.options_type.declared()
-    stored = {key: value for key, value in kind.options_type(chosen).values.items() if declared[key].stored} | chosen
-    model = build(kind, stored)
-    for notice in model.notices(stored):
-        log.warning("%s", notice)
+    chosen = kind.options_type.read_changes(options or {}, {})
+    stored = changed(kind.options_type(changed({}, chosen)).to_store(), chosen)
+    model = build(kind, stored, chosen)
     seed = seeding.new_seed() if seed is None else seed
-    for holder in model.parts.values():
+    for holder in (model.networks | model.optimizers).values():  # averages start from the networks' values
         holder.init(seed)
     checkpoint = Checkpoint(
         {part: holder.as_part(part) for part, holder in model.parts.items()},
-        name=name,
+        name=checked_name(kind, DEFAULT_NAME if name is None and kind.name != "XSeg" else name),
         family=kind.name,
         iteration=1,  # DeepFaceLab takes a model at 0 for new, and overwrites it
         options=stored,
         seed=seed,
-        extras={"choosed_gpu_indexes": None},
+        extras={"choosed_gpu_indexes": None} if known_family(kind.name) else {LOSS_NAMES: list(kind.loss_names)},
     )
-    save_checkpoint(checkpoint, path, force=force)
+    for notice in model.notices(checkpoint):
+        log.warning("%s", notice)
+    save_checkpoint(counted(checkpoint, on_progress), path, force=force)
     return checkpoint
 
 
-def _check_name(name: str) -> None:
+def checked_name(family: type[Family] | None, name: str | None) -> str | None:
+    if name is None:
+        return None
+    if family and family.name == "XSeg":
+        raise InputError(
+            "An XSeg model has no name, as DeepFaceLab looks for XSeg_256.npy. Give it a folder of its own."
+        )
     if not name or re.search(r"[/\\:\x00-\x1f]", name):
         raise InputError(f"{name!r} cannot be part of a file name. Choose a name without slashes or colons.")
-    if "_" in name:
+    if "_" in name and family and known_family(family.name):
         log.warning("DeepFaceLab lists a model under the text before its first underscore. Spaces are safer.")
+    return name

@@ -1,6 +1,6 @@
 """Layers and models that know their names and shapes without TensorFlow, and load it only to compute."""
 
-from ckpttool.backend import tf
+from ckpttool.backend import Value, tf
 from ckpttool.nn.convolutions import Conv2D, Conv2DTranspose, DepthwiseConv2D, initialize_kernels_with
 from ckpttool.nn.dense import Dense
 from ckpttool.nn.elementwise import TLU, ScaleAdd
@@ -28,6 +28,7 @@ __all__ = [
     "Randomness",
     "Saveable",
     "ScaleAdd",
+    "Value",
     "Weight",
     "initialize_kernels_with",
     "tf",

@@ -1,7 +1,7 @@
 """Operations without weights, on channel-last images."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from ckpttool.backend import Value, tf
 
@@ -24,3 +24,9 @@ def rms_normalize(x: Value, epsilon: float = 1e-6) -> Value:
 def jointly(function: Callable[[Value], Value], *batches: Value) -> list[Value]:
     """`function` of each of several equally large batches, in one call, which is faster."""
     return list(tf.split(function(tf.concat(batches, 0)), len(batches)))
+
+
+def through(layers: Iterable[Callable[[Value], Value]], x: Value) -> Value:
+    for layer in layers:
+        x = layer(x)
+    return x

@@ -117,3 +117,11 @@ class ModelFolder(Location):
         except DamageError as error:
             log.warning("%s: %s. Options that the model lacks take their built-in defaults.", path, error.cause)
             return {}
+
+
+class ModelFolderWithTemporaries(ModelFolder):
+    """Counts `.tmp` files among the model's own, so that a save keeps them in the history and clears them away."""
+
+    def files(self) -> dict[str, Path]:
+        paths = self.temporaries().values()
+        return {path.name.removeprefix(self.site.stem): path for path in paths} | super().files()

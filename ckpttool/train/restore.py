@@ -1,4 +1,4 @@
-"""From a stored checkpoint, and what a user wants changed, to a live model."""
+"""From a stored checkpoint, and what a user wants changed, to a model whose weights have their values."""
 
 import logging
 from collections.abc import Collection, Mapping
@@ -6,17 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ckpttool import seeding
-from ckpttool.checkpoint import STEP_KEY, Checkpoint, Part
+from ckpttool.checkpoint import Checkpoint, Role
 from ckpttool.errors import InputError, concerning, suggest
 from ckpttool.families.family import Family
-from ckpttool.families.registry import build, known_family
+from ckpttool.families.registry import AnyFamily, build, family_for
 from ckpttool.health.fit import misfit
-from ckpttool.nn import Saveable
-from ckpttool.optim import Optimizer
-from ckpttool.options import Options
+from ckpttool.options import Options, changed
 from ckpttool.store.location import Location
 from ckpttool.table import Table
-from ckpttool.tensor import Tensor, in_memory
+from ckpttool.train.carry_over import carry_over
 
 log = logging.getLogger(__name__)
 
@@ -24,59 +22,69 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Restored:
     model: Family
+    """Its weights are still on disk, until something computes with them."""
     state: Checkpoint
-    """All that the model does not hold, such as the parts of a feature that is off. None of it is lazy."""
+    """All that the model does not hold, such as the parts of a feature that is off."""
     seed: int
+    absent: Collection[str] = ()
+
+    def checkpoint(self) -> Checkpoint:
+        """A lazy view of the whole."""
+        live = [holder.as_part(name) for name, holder in self.model.parts.items() if name not in self.absent]
+        return self.state.with_parts([*live, *self.state.parts.values()])
 
 
 def restore(
-    location: Location, *, options: Mapping[str, Any], reinit: Collection[str] = (), seed: int | None = None
+    stored: Checkpoint,
+    location: Location,
+    *,
+    options: Mapping[str, Any],
+    reinit: Collection[str] = (),
+    seed: int | None = None,
+    family: AnyFamily | None = None,
+    may_lack: Collection[Role] = (),
 ) -> Restored:
     """No weight takes a fresh value unless the user asked for that, by `reinit` or by a change of options."""
-    reading = location.read()
-    for part, damage in reading.damage.items():
-        if part not in reinit:
-            raise damage
+    stored = stored.with_parts(part for name, part in stored.parts.items() if name not in reinit)
     with concerning(location.path):
-        family = _family_of(reading.checkpoint)
-        state = family.upgrade(reading.checkpoint)
-        changes = family.options_type.read_changes(options)
-        before = build(family, _readable(family.options_type, state.options, changes))
-        _refuse_reshaping(before.options, changes, state.parts.keys() - set(reinit))
-        state = replace(state, options=state.options | changes)
-        model = build(family, state.options)
+        kind = family_for(stored, family)
+        changes = kind.options_type.read_changes(options, stored.options)
+        state = kind.upgrade(replace(stored, options=_readable(kind.options_type, stored.options, changes)))
+        before = build(kind, state.options)
+        _refuse_reshaping(before.options, changes, state.parts)
+        # Merged onto the stored options, so that each keeps its place.
+        kept = {key: value for key, value in stored.options.items() if key in state.options or key in changes}
+        state = replace(state, options=changed(kept | state.options, changes))
+        model = build(kind, state.options, changes)
     for part in reinit:
         if part not in model.parts:
             raise InputError(f"{location.path}: the model has no part {part!r}. {suggest(part, model.parts)}")
+    for notice in model.notices(replace(stored, options=state.options)):
+        log.warning("%s", notice)
 
     seed = next(each for each in (seed, state.seed, _default_seed(state)) if each is not None)
     created = [name for name in model.parts if name not in before.parts and name not in state.parts]
     restarted = model.restarted_parts(before.options.values)
-    fresh = _fresh_keys(model, [*reinit, *created], restarted or (), _switched_optimizers(before, model))
-    for name, holder in model.parts.items():
-        values = _stored_values(location, name, holder, state.parts.get(name), fresh[name])
-        holder.restore(values, seed=seeding.derive(seed, "fresh", state.iteration or 0))
+    absent = [name for name, holder in model.parts.items() if holder.role in may_lack and name not in state.parts]
+    absent = [name for name in absent if name not in (*reinit, *created, *(restarted or ()))]
+    for name, holder in (model.networks | model.optimizers).items():  # averages start from the networks' values
+        holder.init(seeding.derive(seed, "fresh", state.iteration or 0))
+        if name in (*reinit, *created, *(restarted or ()), *absent):
+            continue
+        part, fresh = carry_over(name, state.parts.get(name), before, model, [*reinit, *created])
+        if damage := misfit(holder, name, part, location.part_path(name), fresh):
+            raise damage
+        weights = holder.weights_by_key
+        for key, tensor in part.tensors.items() if part else ():
+            weights[key].assign(tensor)
 
-    for notice in model.notices(state.options):
-        log.warning("%s", notice)
     if created:
         log.warning("Created with fresh values: %s.", ", ".join(created))
     if restarted is not None:
-        log.warning("Pretraining ends: the iteration, the loss history and %s start afresh.", ", ".join(restarted))
+        log.warning("Pretraining ends. These start afresh: %s.", ", ".join(["the iteration", "the losses", *restarted]))
         state = replace(state, iteration=1, loss_history=Table(), previews=None)
     idle = [part for name, part in state.parts.items() if name not in model.parts]
-    return Restored(model, _detached(replace(state, seed=seed, iteration=state.iteration or 1).with_parts(idle)), seed)
-
-
-def _family_of(checkpoint: Checkpoint) -> type[Family]:
-    if checkpoint.family is None:
-        raise InputError(
-            "these are tensors without a model's options, so they cannot be trained. Give the model folder."
-        )
-    family = known_family(checkpoint.family)
-    if family is None:
-        raise InputError(f"ckpt cannot train the family {checkpoint.family}; it can only inspect and convert it.")
-    return family
+    return Restored(model, replace(state, seed=seed, iteration=state.iteration or 1).with_parts(idle), seed, absent)
 
 
 def _readable(kind: type[Options], stored: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -84,9 +92,10 @@ def _readable(kind: type[Options], stored: Mapping[str, Any], changes: Mapping[s
     readable = dict(stored)
     for name in changes.keys() & stored.keys():
         try:
-            kind.read_changes({name: stored[name]})
+            kind.declared()[name].read(stored[name])
         except InputError:
-            del readable[name]
+            if not kind.declared()[name].fixed:
+                del readable[name]
     return readable
 
 
@@ -102,47 +111,3 @@ def _refuse_reshaping(before: Options, changes: Mapping[str, Any], parts: Collec
 def _default_seed(state: Checkpoint) -> int:
     """From the model itself, so that two copies of it train alike."""
     return seeding.derive(state.iteration or 0, state.loss_history.values[-1:].tobytes().hex()) % 2**31
-
-
-def _switched_optimizers(before: Family, model: Family) -> list[str]:
-    switched = []
-    for name, new in model.parts.items():
-        old = before.parts.get(name)
-        if isinstance(old, Optimizer) and isinstance(new, Optimizer) and old.rule.name != new.rule.name:
-            log.warning("%s changes to %s, dropping its slots %s.", name, new.rule.name, ", ".join(old.rule.slots))
-            switched.append(name)
-    return switched
-
-
-def _fresh_keys(
-    model: Family, afresh: Collection[str], restarted: Collection[str], switched: Collection[str]
-) -> dict[str, set[str]]:
-    """By part, the keys that take fresh values. Slots go with parts started `afresh`, but not with `restarted` ones."""
-    owners = {weight for name in afresh for weight in model.parts[name].weights}
-    fresh = {}
-    for name, holder in model.parts.items():
-        fresh[name] = set(holder.weights_by_key) if name in afresh or name in restarted else set()
-        if isinstance(holder, Optimizer):
-            reset = holder.trained if name in switched else owners.intersection(holder.trained)
-            fresh[name].update(key for weight in reset for key in holder.slot_keys(weight))
-    return fresh
-
-
-def _stored_values(
-    location: Location, name: str, holder: Saveable, part: Part | None, fresh: set[str]
-) -> dict[str, Tensor]:
-    tensors = part.tensors if part else {}
-    if holder.weights_by_key.keys() - fresh <= {STEP_KEY} and fresh:
-        # What else is stored may be of another rule, or of other shapes.
-        return {key: tensors[key] for key in {STEP_KEY} - fresh if key in tensors}
-    if damage := misfit(holder, name, part, location.part_path(name), fresh):
-        raise damage
-    return {key: tensor for key, tensor in tensors.items() if key not in fresh}
-
-
-def _detached(state: Checkpoint) -> Checkpoint:
-    """Saving in place replaces the files from which lazy tensors would be read."""
-    state = state.map(lambda _part, _key, tensor: in_memory(tensor))
-    return replace(
-        state, options=in_memory(state.options), previews=in_memory(state.previews), extras=in_memory(state.extras)
-    )

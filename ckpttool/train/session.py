@@ -14,12 +14,15 @@ from ckpttool.checkpoint import Checkpoint
 from ckpttool.data.batches import Batch, prefetch
 from ckpttool.data.order import Sampling
 from ckpttool.errors import InputError, WorkError
+from ckpttool.families.registry import AnyFamily
 from ckpttool.store.access import AnyPath
 from ckpttool.store.locate import destination, find
 from ckpttool.store.location import Location
 from ckpttool.store.writer import Writer, writing
+from ckpttool.tensor import in_memory
 from ckpttool.text import some_of
 from ckpttool.train.devices import choose_device
+from ckpttool.train.loading import read_stored
 from ckpttool.train.preview import PREVIEW_NAME, as_png, preview_batch
 from ckpttool.train.restore import restore
 from ckpttool.train.schedule import DEFAULT_SAVE_EVERY, SaveSchedule
@@ -46,8 +49,8 @@ class Outcome:
     path: Path
     steps: int
     iteration: int
+    saves: int
     preview: Path | None
-    """None if there was nothing to save."""
     kept: Path | None
     """Where the state from before the run has gone."""
 
@@ -64,6 +67,7 @@ class Session:
         path: AnyPath,
         *,
         model: str | None = None,
+        family: AnyFamily | None = None,
         src: AnyPath | None = None,
         dst: AnyPath | None = None,
         data: AnyPath | None = None,
@@ -75,12 +79,14 @@ class Session:
     ) -> None:
         self._location = find(Path(path), model)
         self._stamps = self._location.stamps()
-        restored = restore(self._location, options=options or {}, reinit=reinit, seed=seed)
-        self._model, self._state, self._seed = restored.model, restored.state, restored.seed
+        stored = read_stored(self._location, options, reinit)
+        restored = restore(stored, self._location, options=options or {}, reinit=reinit, seed=seed, family=family)
+        self._model, self._state, self._seed = restored.model, _detached(restored.state), restored.seed
         self._new_losses: list[list[float]] = []
         self._is_unsaved = bool(options or reinit or seed is not None)
         self._device = device
-        sampling = Sampling(self._seed, self._model.options.batch_size, None if shuffle else self.iteration)
+        in_order_from = None if shuffle else self._model.batch_number(self.iteration)
+        sampling = Sampling(self._seed, self._model.options.batch_size, in_order_from)
         self._source = batch_source(self._model, sampling, *(Path(each) if each else None for each in (src, dst, data)))
 
     @property
@@ -90,13 +96,14 @@ class Session:
     def dry_run(self) -> dict[str, float]:
         """The losses of the batch that the next step would get."""
         batch = self._source.batch(self.iteration)
-        losses = self._trainer.evaluate(batch)
+        losses = self._trainer.evaluate(batch, self.iteration)
         self._require_finite(losses, batch)
         return losses
 
-    def preview(self) -> bytes:
-        """A PNG picture of what the model makes of a few fixed samples."""
-        return as_png(self._trainer.preview(self._preview_batch))
+    def preview(self) -> bytes | None:
+        """A PNG picture of what the model makes of a few fixed samples, if its family draws one."""
+        picture = self._trainer.preview(self._preview_batch)
+        return None if picture is None else as_png(picture)
 
     def train(
         self,
@@ -123,8 +130,9 @@ class Session:
             self._is_unsaved |= not in_place
             if self._is_unsaved or last is None or first < last:
                 self._loop(writer, last, SaveSchedule(save_every), observer or Observer())
-        preview = target.site.sidecar / PREVIEW_NAME if writer.saves else None
-        return Outcome(target.path, self.iteration - first, self.iteration, preview, writer.kept)
+        preview = target.site.sidecar / PREVIEW_NAME
+        shown = preview if writer.saves and preview.is_file() else None
+        return Outcome(target.path, self.iteration - first, self.iteration, writer.saves, shown, writer.kept)
 
     @cached_property
     def _trainer(self) -> Trainer:
@@ -184,7 +192,8 @@ class Session:
             return
         history = self._state.loss_history.extended(self._new_losses)
         self._state, self._new_losses = replace(self._state, iteration=self.iteration, loss_history=history), []
-        writer.save(self._checkpoint(writer.location), {PREVIEW_NAME: self.preview()}, finite_only=True)
+        picture = self.preview()
+        writer.save(self._checkpoint(writer.location), {PREVIEW_NAME: picture} if picture else {}, finite_only=True)
         if writer.site.is_same(self._location.site):
             self._stamps = writer.stamps
         self._is_unsaved = False
@@ -196,3 +205,11 @@ class Session:
         # As in `convert`: training pictures do not slip into a file that is made to be shared.
         is_export = target.format == "safetensors" and self._location.format != "safetensors"
         return replace(checkpoint, previews=None) if is_export else checkpoint
+
+
+def _detached(state: Checkpoint) -> Checkpoint:
+    """Saving in place replaces the files from which lazy tensors would be read."""
+    state = state.map(lambda _part, _key, tensor: in_memory(tensor))
+    return replace(
+        state, options=in_memory(state.options), previews=in_memory(state.previews), extras=in_memory(state.extras)
+    )

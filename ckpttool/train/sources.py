@@ -1,15 +1,29 @@
 """From the data paths that a user gave to a model's batches."""
 
 import logging
+from dataclasses import dataclass
 from pathlib import Path
 
 from ckpttool.data.arrays import ArrayBatches
-from ckpttool.data.batches import BatchSource
+from ckpttool.data.batches import Batch, BatchSource
 from ckpttool.data.order import Sampling
+from ckpttool.data.recipe import FaceRecipe, MaskRecipe
 from ckpttool.errors import InputError
 from ckpttool.families.family import Family
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ModelBatches:
+    """The data's batches, as the model wants them in each iteration."""
+
+    model: Family
+    source: BatchSource
+
+    def batch(self, iteration: int) -> Batch:
+        batch = self.source.batch(self.model.batch_number(iteration))
+        return self.model.adjust_batch({name: batch[name] for name in self.model.inputs}, iteration)
 
 
 def batch_source(
@@ -18,11 +32,17 @@ def batch_source(
     if data and (src or dst):
         raise InputError("Give either faces (--src and --dst) or arrays (--data), not both.")
     if data:
-        return ArrayBatches(data, model.inputs, sampling)
+        return ModelBatches(model, ArrayBatches(data, model.inputs, sampling))
     recipe = model.face_recipe()
     if recipe is None:
-        raise InputError(f"{model.name} trains on arrays. Give them with --data FILE.npz.")
-    if src and recipe.one_faceset:
+        raise InputError(f"{model.name} trains on arrays. Give {', '.join(model.inputs)} with --data FILE.npz.")
+    return ModelBatches(model, _from_faces(recipe, sampling, src, dst))
+
+
+def _from_faces(recipe: FaceRecipe | MaskRecipe, sampling: Sampling, src: Path | None, dst: Path | None) -> BatchSource:
+    if isinstance(recipe, MaskRecipe):  # pools whatever it is given
+        src, dst = src or dst, dst or src
+    elif src and recipe.one_faceset:
         if dst and dst != src:
             log.warning("Pretraining draws both sides from %s, and does not use %s.", src, dst)
         dst = src
@@ -32,6 +52,9 @@ def batch_source(
     # OpenCV is slow to import, and the commands that only handle files do without it.
     from ckpttool.data.face_batches import FaceBatches
     from ckpttool.data.faceset import open_faceset
+    from ckpttool.data.mask_batches import MaskBatches
 
     facesets = {path: open_faceset(path) for path in dict.fromkeys((src, dst))}
+    if isinstance(recipe, MaskRecipe):
+        return MaskBatches(list(facesets.values()), recipe, sampling)
     return FaceBatches(facesets[src], facesets[dst], recipe, sampling)

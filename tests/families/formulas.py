@@ -59,7 +59,7 @@ def face_batch(number, size, resolution):
 
 def assert_predictions(predictions, expected, tolerance):
     for name, entry in expected.items():
-        array = predictions[name]
+        array = np.asarray(predictions[name])
         assert list(array.shape) == entry["shape"]
         sampled = array.ravel()[(1000003 * np.arange(len(entry["values"])) + 17) % array.size]
         np.testing.assert_allclose(

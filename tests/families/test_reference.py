@@ -5,11 +5,10 @@ import json
 import numpy as np
 import pytest
 
+from ckpttool import load_model
 from ckpttool.backend import tf
 from ckpttool.families.registry import build, require_family
 from ckpttool.nn.randomness import Randomness
-from ckpttool.store.locate import find
-from ckpttool.train.restore import restore
 from ckpttool.train.trainer import Trainer
 from tests.families import formulas
 from tests.paths import FOLDERS, REFERENCE
@@ -20,13 +19,40 @@ class KeepEverything(Randomness):
         return tf.ones(shape, bool)
 
 
-@pytest.mark.parametrize("path", sorted((REFERENCE / "models").glob("*.json")), ids=lambda path: path.stem)
-def test_training(path):
-    case = json.loads(path.read_text())
+CASES = {path.stem: json.loads(path.read_text()) for path in sorted((REFERENCE / "models").glob("*.json"))}
+
+
+def randomness_of(case):
+    class Recorded(KeepEverything):
+        def subset_mask(self, purpose, shape, count):
+            assert {sum(row) for row in case["morph_mask"]} == {count}
+            return tf.constant(np.array(case["morph_mask"], bool))
+
+    return Recorded
+
+
+def batch_of(case, model, number):
+    size, resolution = case["batch_size"], case["resolution"]
+    batch = formulas.face_batch(number, size, resolution)
+    if case["family"] == "XSeg":
+        grey = formulas.image(f"{number}/src/grey", size, resolution, 1).astype("f4")
+        return {"input": batch["target_src"], "target": grey if case["options"]["pretrain"] else batch["mask_src"]}
+    return {name: batch[name] for name in model.inputs}
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case["devices"] == 1])
+def test_training(name):
+    case = CASES[name]
+    is_xseg = case["family"] == "XSeg"
     tv_axes = "spatial" if case["data_format"] == "NHWC" else "channels"
-    model = build(require_family(case["family"]), case["options"] | {"tv_axes": tv_axes})
+    own = {"tv_axes": tv_axes, "morph_value": case.get("morph_value")}
+    model = build(require_family(case["family"]), case["options"] | own)
     manifest = [
-        (f"{name}.npy", holder.name, [[key, list(w.shape), w.dtype.name] for key, w in holder.weights_by_key.items()])
+        (
+            f"{'XSeg_' * is_xseg}{name}.npy",
+            holder.name,
+            [[key, list(w.shape), w.dtype.name] for key, w in holder.weights_by_key.items()],
+        )
         for name, holder in model.parts.items()
     ]
     assert manifest == [(file["file"], file["scope"], [row[:3] for row in file["tensors"]]) for file in case["files"]]
@@ -39,18 +65,22 @@ def test_training(path):
         }
         holder.set_weights(list(values.values()))
         initial[holder.name] = values
-    trainer = Trainer(model, 0, randomness=KeepEverything)
-    batches = [formulas.face_batch(number, case["batch_size"], case["resolution"]) for number in range(3)]
-    formulas.assert_predictions(trainer.predict(batches[0]), case["predictions"], 2e-5)
+    randomness, first = randomness_of(case), batch_of(case, model, 0)
+    predictions = model.predict(first, randomness(0, 0)) if case["family"] == "AMP" else model.predict(first)
+    formulas.assert_predictions(predictions, case["predictions"], 1e-4 if is_xseg else 2e-5)
 
-    for number, (batch, expected) in enumerate(zip(batches, case["iterations"], strict=True)):
-        result = trainer.step(batch, case["start_iter"] + number)
+    trainer = Trainer(model, 0, randomness=randomness)
+    for iteration, expected in enumerate(case["iterations"], case["start_iter"]):
+        number = model.batch_number(iteration) - model.batch_number(case["start_iter"])
+        result = trainer.step(model.adjust_batch(batch_of(case, model, number), iteration), iteration)
         assert list(result.losses.values()) == pytest.approx(expected["losses"], rel=1e-5)
         assert result.objectives == pytest.approx(expected["objectives"], rel=1e-5)
 
     errors = []
     for holder, file in zip(model.parts.values(), case["files"], strict=True):
         for key, shape, _, norm, dot in file["tensors"]:
+            if is_xseg and "eps" in key:  # their gradients are mostly rounding
+                continue
             before, after = initial[holder.name][key], holder.weights_by_key[key].read()
             if norm == 0:
                 assert after.tobytes() == before.tobytes(), key
@@ -58,13 +88,14 @@ def test_training(path):
             probe = formulas.uniform(f"probe/{holder.name}/{key}", shape)
             error = max(abs(np.linalg.norm(change.ravel()) - norm), abs((change * probe).sum() - dot))
             errors.append(error / (norm + 1e-5 * np.linalg.norm(before.ravel())))
-    assert np.median(errors) <= 5e-4
-    assert max(errors) <= 2e-2
+    assert np.median(errors) <= (5e-3 if is_xseg else 5e-4)
+    assert max(errors) <= (0.4 if is_xseg else 2e-2)
 
 
-@pytest.mark.parametrize("folder", ["saehd-liae-ud", "saehd-df-gan"])
+@pytest.mark.parametrize("folder", ["saehd-liae-ud", "saehd-df-gan", "amp"])
 def test_a_saved_folder_predicts_as_in_deepfacelab(folder):
     expected = json.loads((FOLDERS / "expected.json").read_text())[folder]
-    model = restore(find(FOLDERS / folder), options={}).model
-    predictions = Trainer(model, 0).predict(formulas.face_batch(0, 2, 64))
+    model = load_model(FOLDERS / folder)
+    model.options.values["morph_value"] = 0.65
+    predictions = model.predict(formulas.face_batch(0, 2, 64))
     formulas.assert_predictions(predictions, expected["predictions"], 2e-5)

@@ -4,9 +4,9 @@ import pytest
 
 from ckpttool import Checkpoint, InputError
 from ckpttool.data.recipe import Augmentation
-from ckpttool.families.discriminators import patch_strides
+from ckpttool.families.dfl.discriminators import patch_strides
+from ckpttool.families.dfl.saehd import Saehd
 from ckpttool.families.registry import build
-from ckpttool.families.saehd.model import Saehd
 from ckpttool.jobs.graph import layer_graph
 from ckpttool.optim import RMSprop
 from tests.helpers import TINY
@@ -47,7 +47,7 @@ def test_rate_dropout_brings_the_cosine_to_every_optimizer(stored):
         "true_face_power": 1,
     }
     optimizers = [phase.optimizer for phase in build(Saehd, TINY | options).phases]
-    assert [(o.rule, o.lr, o.lr_dropout, o.lr_cos, o.clipnorm) for o in optimizers] == [
+    assert [(o.rule, o.stages.lr, o.stages.lr_dropout, o.stages.lr_cos, o.stages.clipnorm) for o in optimizers] == [
         (RMSprop(), 5e-5, 0.3, 500, 1)
     ] * 3
 

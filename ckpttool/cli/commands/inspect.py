@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from ckpttool.cli.command import PATH, REFUSED, Command, model_option
+from ckpttool.cli.command import PATH, REFUSED, Command, family_option, model_option
 from ckpttool.cli.terminal import complain, out, print_json
 from ckpttool.cli.views import details, overview
 from ckpttool.cli.views.document import inspection_document
@@ -21,9 +21,17 @@ from ckpttool.jobs.inspection import inspect, several_models
 @click.option("--match", metavar="GLOB", help="List only the tensors whose names match.")
 @click.option("--stats", is_flag=True, help="Read the tensors: min, max, mean, std, zeros, non-finite values.")
 @click.option("--graph", is_flag=True, help="Rebuild the layers in TensorFlow and show their output shapes.")
+@family_option
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 def command(
-    path: Path, model: str | None, tensors: bool, match: str | None, stats: bool, graph: bool, as_json: bool
+    path: Path,
+    model: str | None,
+    tensors: bool,
+    match: str | None,
+    stats: bool,
+    graph: bool,
+    family: str | None,
+    as_json: bool,
 ) -> None:
     """Show what a checkpoint holds.
 
@@ -34,6 +42,8 @@ def command(
       ckpt inspect workspace/model
       ckpt inspect model.safetensors --stats --match 'encoder/*'
     """
+    if family and not graph:
+        raise click.UsageError("--family goes with --graph.")
     if models := several_models(path, model=model):
         if as_json:
             print_json({"models": list(map(asdict, models))})
@@ -42,7 +52,8 @@ def command(
         return
     inspection = inspect(path, model=model)
     with concerning(path):
-        layers = layer_graph(inspection.checkpoint) if graph and not inspection.is_damaged else None
+        errors = {finding.damage.code for finding in inspection.findings if finding.severity == "error"}
+        layers = layer_graph(inspection.checkpoint, family) if graph and errors <= {"missing-state"} else None
     if as_json:
         print_json(inspection_document(inspection, match, stats, layers))
     else:

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from ckpttool.cli.command import PATH, Command, force_option, model_option, seed_option, set_option
+from ckpttool.cli.command import PATH, Command, family_option, force_option, model_option, seed_option, set_option
 from ckpttool.cli.signals import stop_now
 from ckpttool.cli.terminal import err, say
 from ckpttool.cli.views.training import TrainingDisplay, format_losses
@@ -28,6 +28,7 @@ def _interval(_context: click.Context, _parameter: click.Parameter, given: str) 
 @click.command("resume-train", cls=Command)
 @click.argument("path", type=PATH)
 @model_option
+@family_option
 @click.option("--src", type=PATH, metavar="FACES", help="Aligned src faces: a folder of JPGs or a faceset.pak.")
 @click.option("--dst", type=PATH, metavar="FACES", help="Aligned dst faces.")
 @click.option("--data", type=PATH, metavar="FILE.npz", help="Ready arrays in place of faces, used as they are.")
@@ -65,20 +66,21 @@ def command(path: Path, no_shuffle: bool, dry_run: bool, **choices: Any) -> None
 
 def _dry_run(session: Session) -> None:
     say(f"Iteration {session.iteration:,}: {format_losses(session.dry_run())}. Nothing was trained or saved.")
-    picture = session.preview()
-    with tempfile.NamedTemporaryFile(prefix="ckpt-preview-", suffix=".png", delete=False) as file:
-        file.write(picture)
-    say(f"Preview: {file.name}")
+    if picture := session.preview():
+        with tempfile.NamedTemporaryFile(prefix="ckpt-preview-", suffix=".png", delete=False) as file:
+            file.write(picture)
+        say(f"Preview: {file.name}")
 
 
 def _train(session: Session, run: dict[str, Any]) -> None:
     with TrainingDisplay() as display:
         outcome = session.train(observer=display, **run)
-    if outcome.preview:
+    if outcome.saves:
         say(f"Trained {outcome.steps:,} steps. {outcome.path} is saved at iteration {outcome.iteration:,}.")
-        say(f"Preview: {outcome.preview}")
     elif not display.signal:
         say(f"Nothing to train: {outcome.path} is at iteration {outcome.iteration:,}. To go further, give --steps N.")
+    if outcome.preview:
+        say(f"Preview: {outcome.preview}")
     if outcome.kept:
         say(f"The state from before this run is kept in {outcome.kept}")
     if display.signal:

@@ -4,6 +4,8 @@ import bisect
 import pickle
 import struct
 from collections.abc import Callable, Collection
+from contextlib import suppress
+from itertools import chain
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -19,6 +21,7 @@ from ckpttool.tensor import Tensor
 _INLINE_BYTES = 1024
 _NAME_BYTES = 256
 _PASS_THROUGH = (str, int, float, bytes, type(None), Tensor)
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
 
 
 def read_pickle(
@@ -41,10 +44,22 @@ def read_pickle(
             return machine.run(), stream.tell()
         except EOFError as error:
             raise DamageError(source.path, "truncated", "the file is cut short") from error
-        except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+        except _MALFORMED as error:
             detail = f": {error}" if type(error) is ValueError else ""
             cause = f"the pickle is damaged at byte {stream.tell():,}{detail}"
             raise DamageError(source.path, "malformed", cause) from error
+
+
+def salvage_dict(source: Source, start: int = 0, *, tables: Collection[str] = ()) -> dict[Any, Any]:
+    """Of a damaged pickle of a dict, the entries that stand whole before the damage. A table may be cut short."""
+    with source.open() as stream:
+        stream.seek(start)
+        machine = _Machine(source, stream, source.size, tables, ())
+        try:
+            content = machine.run()
+        except (EOFError, DamageError, *_MALFORMED):
+            return machine.finished_entries()
+    return content if isinstance(content, dict) else {}
 
 
 class _Machine:
@@ -71,9 +86,29 @@ class _Machine:
             _OPERATIONS[opcode](self)
         if self.stream.tell() > self.end:
             raise EOFError
-        # Honest sharing is modest; without a budget, a few shared lists could unfold into billions of values.
-        self.budget = min(self.stream.tell() - start + 100_000, limits.PICKLE_OBJECTS)
+        self.set_budget(self.stream.tell() - start)
         return self.finish(self.stack.pop(), 0)
+
+    def set_budget(self, nbytes: int) -> None:
+        # Honest sharing is modest; without a budget, a few shared lists could unfold into billions of values.
+        self.budget = min(nbytes + 100_000, limits.PICKLE_OBJECTS)
+
+    def finished_entries(self) -> dict[Any, Any]:
+        """After a failed run: the outermost dict's entries, with those that still wait on the stack to be set."""
+        bottom, waiting, *_ = *self.outer_stacks, self.stack, []
+        if not (bottom and isinstance(bottom[0], dict)):
+            return {}
+        items = [*chain.from_iterable(bottom[0].items()), *(bottom[1:] or waiting)]
+        self.set_budget(self.stream.tell())
+        entries = {}
+        with suppress(*_MALFORMED):
+            for at in range(0, len(items) - 1, 2):
+                key, value, *following = items[at : at + 3]
+                # Any other value may still have been growing, unless the next key follows it.
+                if not (following or isinstance(value, ArrayStandIn | np.generic | rows.TableStandIn)):
+                    break
+                entries[checked_key(key)] = self.finish(value, 1)
+        return entries
 
     def stray(self, opcode: bytes) -> Exception:
         if not opcode:

@@ -1,7 +1,7 @@
 """DeepFaceLab's encoder, bottleneck and decoder. Attribute names and their order make the keys of its files."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -74,7 +74,7 @@ class DownscaleStack(Module):
         self.downs = [Downscale(archi, *channels) for channels in pairwise(widths)]
 
     def forward(self, x: Value) -> Value:
-        return _through(self.downs, x)
+        return ops.through(self.downs, x)
 
 
 class Encoder(Module):
@@ -99,7 +99,7 @@ class Encoder(Module):
             self.blocks = (self.down1,)
 
     def forward(self, images: Value) -> Value:
-        vectors = ops.flatten(_through(self.blocks, images))
+        vectors = ops.flatten(ops.through(self.blocks, images))
         return ops.rms_normalize(vectors) if self.archi.normalized else vectors
 
 
@@ -110,6 +110,7 @@ class Inter(Module):
         self, archi: Architecture, resolution: int, in_size: int, bottleneck: int, out_ch: int, *, name: str
     ) -> None:
         super().__init__(name=name)
+        self.in_side = resolution // (32 if archi.deep else 16)
         self.side = resolution // (32 if archi.doubled else 16)
         self.out_side = self.side if archi.deep else 2 * self.side
         self.dense1 = Dense(in_size, bottleneck)
@@ -124,7 +125,9 @@ class Inter(Module):
 class Decoder(Module):
     """From codes to a picture and a mask, by two branches that share no weights."""
 
-    def __init__(self, archi: Architecture, in_ch: int, width: int, mask_width: int, *, name: str) -> None:
+    def __init__(
+        self, archi: Architecture, in_ch: int, width: int, mask_width: int, *, name: str, mask_first: bool = False
+    ) -> None:
         super().__init__(name=name)
         factors = (8, 8, 4, 2) if archi.deep else (8, 4, 2)
         image_widths = [factor * width for factor in factors]
@@ -132,31 +135,28 @@ class Decoder(Module):
         self.ups = [Upscale(archi, *ch, f"upscale{i}") for i, ch in enumerate(pairwise([in_ch, *image_widths]))]
         self.residuals = [Residual(archi, ch, f"res{i}") for i, ch in enumerate(image_widths)]
         self.mask_ups = [Upscale(archi, *ch, f"upscalem{i}") for i, ch in enumerate(pairwise([in_ch, *mask_widths]))]
-        self.out_conv = Conv2D(2 * width, 3, 1)
-        self.sub_pixels = [Conv2D(2 * width, 3, 3, name=f"out_conv{i}") for i in (1, 2, 3) if archi.doubled]
-        self.last_mask_up = (
-            Upscale(archi, 2 * mask_width, mask_width, f"upscalem{len(factors)}") if archi.doubled else None
-        )
-        self.out_convm = Conv2D(mask_width if archi.doubled else 2 * mask_width, 1, 1)
+        corners = [Conv2D(2 * width, 3, 1, name="out_conv")]
+        mask_end: list[Module] = [Conv2D(mask_width if archi.doubled else 2 * mask_width, 1, 1, name="out_convm")]
+        if archi.doubled:
+            corners += [Conv2D(2 * width, 3, 3, name=f"out_conv{i}") for i in (1, 2, 3)]
+            mask_end.insert(0, Upscale(archi, 2 * mask_width, mask_width, f"upscalem{len(factors)}"))
+        self.ends = [*mask_end, *corners] if mask_first else [*corners, *mask_end]  # their order in the file
+        self.corners, self.mask_end = tuple(corners), tuple(mask_end)
 
     def forward(self, codes: Value) -> tuple[Value, Value]:
         return self.image(codes), self.mask(codes)
+
+    def jointly(self, *codes: Value) -> list[tuple[Value, Value]]:
+        """The picture and the mask for each of several batches."""
+        return list(zip(ops.jointly(self.image, *codes), ops.jointly(self.mask, *codes), strict=True))
 
     def image(self, codes: Value) -> Value:
         x = codes
         for up, residual in zip(self.ups, self.residuals, strict=True):
             x = residual(up(x))
-        if not self.sub_pixels:
-            return tf.sigmoid(self.out_conv(x))
-        corners = [conv(x) for conv in (self.out_conv, *self.sub_pixels)]
-        return tf.sigmoid(tf.nn.depth_to_space(tf.concat(corners, -1), 2))
+        if len(self.corners) == 1:
+            return tf.sigmoid(self.corners[0](x))
+        return tf.sigmoid(tf.nn.depth_to_space(tf.concat([conv(x) for conv in self.corners], -1), 2))
 
     def mask(self, codes: Value) -> Value:
-        x = _through(self.mask_ups, codes)
-        return tf.sigmoid(self.out_convm(self.last_mask_up(x) if self.last_mask_up else x))
-
-
-def _through(blocks: Sequence[Callable[[Value], Value]], x: Value) -> Value:
-    for block in blocks:
-        x = block(x)
-    return x
+        return tf.sigmoid(ops.through([*self.mask_ups, *self.mask_end], codes))

@@ -1,11 +1,14 @@
 """The two ways in which SAEHD wires its networks."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ckpttool.backend import Value, tf
-from ckpttool.families.autoencoder import Decoder, Encoder, Inter
-from ckpttool.families.saehd.options import SaehdOptions
+from ckpttool.families.dfl import faces
+from ckpttool.families.dfl.autoencoder import Decoder, Encoder, Inter
+from ckpttool.families.dfl.saehd_options import SaehdOptions
+from ckpttool.families.family import Inputs
 from ckpttool.nn import Module
 from ckpttool.nn.ops import jointly
 
@@ -34,8 +37,12 @@ class Generator(ABC):
         """`codes().src`, without the work for dst."""
 
     @abstractmethod
-    def reconstruct(self, codes: Codes) -> tuple[tuple[Value, Value], tuple[Value, Value]]:
+    def reconstruct(self, codes: Codes) -> Sequence[tuple[Value, Value]]:
         """The picture and the mask of src, and those of dst."""
+
+    def predict(self, inputs: Inputs) -> dict[str, Value]:
+        codes = self.codes(inputs["warped_src"], inputs["warped_dst"])
+        return faces.named_outputs(*self.reconstruct(codes), self.decoder_src(codes.swap))
 
     def _inter(self, name: str, out_ch: int) -> Inter:
         o = self.options
@@ -62,7 +69,7 @@ class Df(Generator):
     def src_codes(self, src: Value) -> Value:
         return self.inter(self.encoder(src))
 
-    def reconstruct(self, codes: Codes) -> tuple[tuple[Value, Value], tuple[Value, Value]]:
+    def reconstruct(self, codes: Codes) -> Sequence[tuple[Value, Value]]:
         return self.decoder_src(codes.src), self.decoder_dst(codes.dst)
 
 
@@ -84,10 +91,8 @@ class Liae(Generator):
     def src_codes(self, src: Value) -> Value:
         return _twice(self.inter_ab(self.encoder(src)))
 
-    def reconstruct(self, codes: Codes) -> tuple[tuple[Value, Value], tuple[Value, Value]]:
-        src_image, dst_image = jointly(self.decoder.image, codes.src, codes.dst)
-        src_mask, dst_mask = jointly(self.decoder.mask, codes.src, codes.dst)
-        return (src_image, src_mask), (dst_image, dst_mask)
+    def reconstruct(self, codes: Codes) -> Sequence[tuple[Value, Value]]:
+        return self.decoder.jointly(codes.src, codes.dst)
 
 
 def _twice(codes: Value) -> Value:

@@ -5,6 +5,7 @@ from functools import cache
 from itertools import pairwise, product
 
 from ckpttool.backend import Value, tf
+from ckpttool.errors import InputError
 from ckpttool.nn import Conv2D, Conv2DTranspose, Module
 
 _MAX_LEVELS = 9
@@ -19,6 +20,14 @@ def patch_strides(patch_size: int) -> tuple[int, ...]:
         return abs(field - patch_size), field, len(strides), -sum(strides)
 
     return min(((2, *rest) for depth in range(_MAX_LEVELS) for rest in product((1, 2), repeat=depth)), key=preference)
+
+
+def check_patch_size(patch_size: int, resolution: int) -> None:
+    if resolution % (stride := math.prod(patch_strides(patch_size))):
+        raise InputError(
+            f"gan_patch_size {patch_size} needs a resolution that is a multiple of {stride}, "
+            f"which {resolution} is not. Choose a smaller patch."
+        )
 
 
 class PatchDiscriminator(Module):

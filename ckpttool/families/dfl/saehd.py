@@ -6,52 +6,48 @@ from typing import Any
 from ckpttool.backend import Value, tf
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.data.recipe import Augmentation, FaceRecipe
-from ckpttool.families import faces, variants
-from ckpttool.families.discriminators import CodeDiscriminator, PatchDiscriminator
-from ckpttool.families.family import Family, Inputs, Objective, Phase
-from ckpttool.families.saehd.generators import Df, Liae
-from ckpttool.families.saehd.options import SaehdOptions
-from ckpttool.nn import Module, losses
-from ckpttool.optim import AdaBelief, Optimizer, RMSprop
+from ckpttool.families.dfl import faces
+from ckpttool.families.dfl.base import DflFamily
+from ckpttool.families.dfl.discriminators import CodeDiscriminator, PatchDiscriminator
+from ckpttool.families.dfl.generators import Df, Liae
+from ckpttool.families.dfl.saehd_options import SaehdOptions
+from ckpttool.families.family import Inputs, Objective
+from ckpttool.nn import Module, Randomness, losses
+from ckpttool.optim import Optimizer
 
 _INTERS = ("inter", "inter_AB", "inter_B")
 
 
-class Saehd(Family):
+class Saehd(DflFamily):
     name = "SAEHD"
     options_type = SaehdOptions
     loss_names = ("src", "dst")
+    native_rules = ("adabelief", "rmsprop")
     options: SaehdOptions
 
-    def __init__(self, options: SaehdOptions) -> None:
-        super().__init__(options := options.in_effect())
-        self.inputs = faces.face_inputs(options.resolution)
-        self.generator = generator = Liae(options) if options.architecture.is_liae else Df(options)
-        self.code_discriminator: CodeDiscriminator | None = None
-        self.discriminator: PatchDiscriminator | None = None
+    def build(self) -> None:
+        self.options = o = self.options.in_effect()
+        self.inputs = faces.face_inputs(o.resolution)
+        self.generator = generator = Liae(o) if o.architecture.is_liae else Df(o)
+        networks = list(map(self.add, generator.networks))
+        self.code_discriminator = self.discriminator = None
+        if o.true_face_power and isinstance(generator, Df):
+            critic = CodeDiscriminator(o.ae_dims, generator.inter.out_side, name="dis")
+            self.code_discriminator = self.add(critic, "code_discriminator")
+        if o.gan_power:
+            self.discriminator = self.add(PatchDiscriminator(o.gan_patch_size, o.gan_dims, name="D_src"), "GAN")
 
-        networks: dict[str, Module] = {str(network.name): network for network in generator.networks}
-        frozen = generator.inter_ab.weights if isinstance(generator, Liae) and not options.random_warp else ()
-        phases = [Phase(self._optimizer("src_dst_opt", *generator.networks), self._generator_objective, frozen)]
-        if options.true_face_power and isinstance(generator, Df):
-            critic = CodeDiscriminator(options.ae_dims, generator.inter.out_side, name="dis")
-            networks["code_discriminator"] = self.code_discriminator = critic
-            phases.append(Phase(self._optimizer("D_code_opt", critic), self._code_discriminator_objective))
-        if options.gan_power:
-            judge = PatchDiscriminator(options.gan_patch_size, options.gan_dims, name="D_src")
-            networks["GAN"] = self.discriminator = judge
-            phases.append(Phase(self._optimizer("GAN_opt", judge), self._discriminator_objective))
-        self.parts = {**networks, **{str(phase.optimizer.name): phase.optimizer for phase in phases}}
-        self.phases = phases[:1] if options.pretrain else phases
+        frozen = generator.inter_ab.weights if isinstance(generator, Liae) and not o.random_warp else ()
+        self.add_phase(self._optimizer("src_dst_opt", *networks), self._generator_objective, frozen)
+        if self.code_discriminator:
+            optimizer = self._optimizer("D_code_opt", self.code_discriminator)
+            if not o.pretrain:
+                self.add_phase(optimizer, self._code_discriminator_objective)
+        if self.discriminator:
+            self.add_phase(self._optimizer("GAN_opt", self.discriminator), self._discriminator_objective)
 
     def predict(self, inputs: Inputs) -> dict[str, Value]:
-        codes = self.generator.codes(inputs["warped_src"], inputs["warped_dst"])
-        outputs = (*self.generator.reconstruct(codes), self.generator.decoder_src(codes.swap))
-        return {
-            name + ending: value
-            for name, image_and_mask in zip(("src_src", "dst_dst", "src_dst"), outputs, strict=True)
-            for ending, value in zip(("", "_mask"), image_and_mask, strict=True)
-        }
+        return self.generator.predict(inputs)
 
     def preview(self, inputs: Inputs) -> Value:
         return faces.swap_sheet(inputs, self.predict(faces.unwarped(inputs)))
@@ -72,37 +68,24 @@ class Saehd(Family):
         leaves_pretraining = previous["pretrain"] and not self.options.pretrain
         return [part for part in _INTERS if part in self.parts] if leaves_pretraining else None
 
-    def notices(self, stored: Mapping[str, Any]) -> list[str]:
-        notices = variants.ignored_options(stored)
-        if self.options.true_face_power and not self.code_discriminator:
-            notices.append("true_face_power has no effect on a liae model.")
-        return notices
-
-    @classmethod
-    def upgrade(cls, checkpoint: Checkpoint) -> Checkpoint:
-        return variants.upgrade(checkpoint)
+    def notices(self, stored: Checkpoint) -> list[str]:
+        is_idle = self.options.true_face_power and not self.code_discriminator
+        return super().notices(stored) + (["true_face_power has no effect on a liae model."] if is_idle else [])
 
     @classmethod
     def may_be_deleted(cls, part: str) -> bool:
         return part in (*_INTERS, "GAN", "code_discriminator")
 
     def _optimizer(self, name: str, *networks: Module) -> Optimizer:
-        drops = self.options.lr_dropout != "n"
-        return Optimizer(
-            AdaBelief() if self.options.adabelief else RMSprop(),
-            {name: weight for network in networks for name, weight in network.weights.items()},
-            name=name,
-            lr=5e-5,
-            clipnorm=1 if self.options.clipgrad else 0,
-            lr_cos=500 if drops else 0,
-            lr_dropout=0.3 if drops else 1,
-        )
+        o = self.options
+        settings = faces.optimizer_settings(o.lr_dropout, o.clipgrad)
+        return self.add_optimizer(name, *networks, rule="adabelief" if o.adabelief else "rmsprop", **settings)
 
     def _target(self, inputs: Inputs, side: str) -> faces.Target:
         o = self.options
         return faces.Target.of(inputs, side, masked=o.masked_training, blur_background=o.blur_out_mask)
 
-    def _generator_objective(self, inputs: Inputs) -> Objective:
+    def _generator_objective(self, inputs: Inputs, random: Randomness) -> Objective:
         o, decoder = self.options, self.generator.decoder_src
         src, dst = self._target(inputs, "src"), self._target(inputs, "dst")
         codes = self.generator.codes(inputs["warped_src"], inputs["warped_dst"])
@@ -131,15 +114,14 @@ class Saehd(Family):
                 total += src.gan_restraint(src_image, o.tv_axes)
         return Objective(total, {"src": src_loss, "dst": dst_loss})
 
-    def _code_discriminator_objective(self, inputs: Inputs) -> Objective:
+    def _code_discriminator_objective(self, inputs: Inputs, random: Randomness) -> Objective:
         assert self.code_discriminator
         codes = self.generator.codes(inputs["warped_src"], inputs["warped_dst"])
         real, fake = self.code_discriminator(codes.dst), self.code_discriminator(codes.src)
         return Objective((losses.as_real(real) + losses.as_fake(fake)) / 2)
 
-    def _discriminator_objective(self, inputs: Inputs) -> Objective:
+    def _discriminator_objective(self, inputs: Inputs, random: Randomness) -> Objective:
         assert self.discriminator
         src = self._target(inputs, "src")
         image = self.generator.decoder_src.image(self.generator.src_codes(inputs["warped_src"]))
-        real, fake = self.discriminator(src.image * src.focus), self.discriminator(image * src.focus)
-        return Objective((losses.as_real(*real) + losses.as_fake(*fake)) / 2)
+        return Objective(src.discriminator_loss(self.discriminator, image) / 2)

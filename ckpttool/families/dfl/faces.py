@@ -1,7 +1,8 @@
 """What the face-swapping families share: their inputs, the loss of one side, and the preview."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ckpttool.backend import Value, tf
 from ckpttool.families.family import Inputs
@@ -25,7 +26,7 @@ class Target:
 
     image: Value
     mask: Value
-    eyes_mouth: Value
+    eyes_mouth: Value | None
     soft_mask: Value
     focus: Value
     """How much each pixel counts."""
@@ -37,7 +38,7 @@ class Target:
         if blur_background:
             image = _with_blurred_background(image, mask, resolution / 128)
         soft_mask = tf.minimum(2 * gaussian_blur(mask, resolution // 32), 1)
-        return cls(image, mask, inputs[f"eyes_mouth_{side}"], soft_mask, soft_mask if masked else 1.0)
+        return cls(image, mask, inputs.get(f"eyes_mouth_{side}"), soft_mask, soft_mask if masked else 1.0)
 
     @property
     def background(self) -> Value:
@@ -56,6 +57,23 @@ class Target:
         noise = losses.total_variation(image, TV_AXES[tv_axes])
         return 1e-6 * noise + 0.02 * losses.mse(image * self.background, self.image * self.background)
 
+    def discriminator_loss(self, discriminator: Callable[[Value], Sequence[Value]], image: Value) -> Value:
+        real, fake = discriminator(self.image * self.focus), discriminator(image * self.focus)
+        return losses.as_real(*real) + losses.as_fake(*fake)
+
+
+def optimizer_settings(lr_dropout: str, clipgrad: bool) -> dict[str, Any]:
+    """What DeepFaceLab's two switches mean. Rate dropout brings a cosine on the rate with it."""
+    return {"lr": 5e-5, "clipnorm": float(clipgrad)} | ({} if lr_dropout == "n" else {"lr_dropout": 0.3, "lr_cos": 500})
+
+
+def named_outputs(*images_and_masks: tuple[Value, Value]) -> dict[str, Value]:
+    return {
+        name + ending: value
+        for name, pair in zip(("src_src", "dst_dst", "src_dst"), images_and_masks, strict=True)
+        for ending, value in zip(("", "_mask"), pair, strict=True)
+    }
+
 
 def dssim_windows(resolution: int) -> tuple[int, int]:
     """The coarse window and the fine one."""
@@ -69,7 +87,11 @@ def unwarped(inputs: Inputs) -> Inputs:
 def swap_sheet(inputs: Inputs, predictions: Inputs) -> Value:
     """A row a sample: src, its reconstruction, dst, its reconstruction, and the swap."""
     src, dst = inputs["target_src"], inputs["target_dst"]
-    rows = tf.concat([src, predictions["src_src"], dst, predictions["dst_dst"], predictions["src_dst"]], 2)
+    return sheet(src, predictions["src_src"], dst, predictions["dst_dst"], predictions["src_dst"])
+
+
+def sheet(*columns: Value) -> Value:
+    rows = tf.concat(columns, 2)
     return tf.reshape(rows, [-1, *rows.shape[2:]])
 
 

@@ -1,0 +1,47 @@
+"""`ckpt repair`"""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+import click
+
+from ckpttool.cli.command import PATH, Command, model_option, set_option
+from ckpttool.cli.terminal import print_json
+from ckpttool.cli.views.progress import byte_progress
+from ckpttool.cli.views.repair import print_outcome, print_plan, repair_document
+from ckpttool.health.plan import Plan
+from ckpttool.jobs.repair import repair
+
+
+@click.command("repair", cls=Command)
+@click.argument("path", type=PATH)
+@model_option
+@click.option("--apply", is_flag=True, help="Carry out the plan, keep the damaged files, and verify the result.")
+@set_option
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+def command(path: Path, model: str | None, apply: bool, options: dict[str, str], as_json: bool) -> None:
+    """Show the repair that loses the least training.
+
+    It draws on .tmp files, the summary, the shapes, ckpt's history and DeepFaceLab's autobackups. --set supplies
+    options that none of them reveals. Exits with 1 while the model is damaged.
+
+    \b
+    Examples:
+      ckpt repair workspace/model
+      ckpt repair workspace/model --apply
+      ckpt repair workspace/model --apply --set archi=liae-ud --set face_type=wf
+    """
+    with ExitStack() as bar:
+        on_progress = bar.enter_context(byte_progress("Verifying"))
+
+        def on_plan(plan: Plan) -> None:
+            bar.close()
+            if not as_json:
+                print_plan(plan)
+
+        done = repair(path, model=model, apply=apply, options=options, on_plan=on_plan, on_progress=on_progress)
+    if as_json:
+        print_json(repair_document(done))
+    else:
+        print_outcome(done)
+    raise click.exceptions.Exit(0 if done.ok else 1)

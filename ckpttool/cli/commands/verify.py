@@ -1,0 +1,37 @@
+"""`ckpt verify`"""
+
+from pathlib import Path
+
+import click
+from rich.filesize import decimal
+
+from ckpttool.cli.command import PATH, Command, model_option
+from ckpttool.cli.terminal import print_json, say
+from ckpttool.cli.views.findings import finding_document, print_findings, tally
+from ckpttool.cli.views.progress import byte_progress
+from ckpttool.jobs.verification import verify
+
+
+@click.command("verify", cls=Command)
+@click.argument("path", type=PATH)
+@model_option
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+def command(path: Path, model: str | None, as_json: bool) -> None:
+    """Read all of a checkpoint and say what is wrong with it.
+
+    Changes nothing. Exits with 1 if any finding is an error.
+
+    \b
+    Examples:
+      ckpt verify workspace/model
+      ckpt verify model.safetensors --json
+    """
+    with byte_progress("Verifying") as on_progress:
+        done = verify(path, model=model, on_progress=on_progress)
+    if as_json:
+        print_json({"ok": done.ok, "findings": list(map(finding_document, done.findings))})
+    else:
+        print_findings(done.findings)
+        verdict = tally(done.findings) or "healthy"
+        say(f"{done.path}: {verdict} ({done.tensors:,} tensors read, {decimal(done.nbytes)}).")
+    raise click.exceptions.Exit(0 if done.ok else 1)

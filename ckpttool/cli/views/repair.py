@@ -1,0 +1,59 @@
+"""A repair, for people and as JSON. Scripts depend on the keys."""
+
+from typing import Any
+
+from ckpttool.cli.terminal import out, say, text
+from ckpttool.cli.views.findings import finding_document, print_findings, tally
+from ckpttool.health.plan import Plan
+from ckpttool.jobs.repair import Repair
+from ckpttool.store.location import STATE
+
+
+def print_plan(plan: Plan) -> None:
+    print_findings(plan.findings, remedies=not plan.steps and not plan.obstacle)
+    if plan.steps:
+        out.print(text("Plan", "bold"))
+    for number, step in enumerate(plan.steps, 1):
+        say(f"  {number}. {step.message}.")
+        if step.loss:
+            out.print(text(f"     Loses {step.loss}.", "yellow"), soft_wrap=True)
+    if plan.steps and not any(step.loss for step in plan.steps):
+        say("Nothing is lost.")
+    if plan.obstacle:
+        say(plan.obstacle if plan.steps else f"No repair exists, so nothing is changed. {plan.obstacle}")
+    elif not plan.steps:
+        say("There is nothing to repair.")
+
+
+def print_outcome(done: Repair) -> None:
+    if done.applied:
+        print_findings(done.findings)
+        say(f"Repaired. Verifying it again found {tally(done.findings) or 'nothing wrong'}.")
+        say(f"The damaged files are kept in {done.kept}")
+    elif done.plan.steps:
+        say("Nothing has changed yet. To carry this out, run the same command with --apply.")
+
+
+def repair_document(done: Repair) -> dict[str, Any]:
+    plan = done.plan
+    steps = [
+        {
+            "action": step.action,
+            "part": None if step.part == STATE else step.part,
+            "source": step.source and str(step.source),
+            "message": step.message,
+            "loses": step.loss,
+        }
+        for step in plan.steps
+    ]
+    return {
+        "ok": done.ok,
+        "applied": done.applied,
+        "findings": list(map(finding_document, plan.findings)),
+        "steps": steps,
+        "iteration": plan.result.iteration if plan.result else plan.iteration,
+        "iterations_lost": plan.iterations_lost,
+        "obstacle": plan.obstacle,
+        "kept": done.kept and str(done.kept),
+        "remaining": list(map(finding_document, done.findings)),
+    }

@@ -1,0 +1,1 @@
+"""DeepFaceLab's four families, and the networks that they share."""

@@ -1,0 +1,38 @@
+"""DeepFaceLab's switches, and ckpt's options that say the same more finely."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ckpttool.errors import InputError
+from ckpttool.families.training_options import BATCH_SIZE, TrainingOptions
+from ckpttool.options import Option, boolean, choice, integer
+
+WIDTH = integer(1, 8192)
+FACE_TYPE = choice("h", "mf", "f", "wf", "head")
+COLOR_MODE = choice("none", "rct", "lct", "mkl", "idt", "sot")
+
+
+def lr_dropout_mode(given: Any) -> str:
+    """Early versions stored a boolean."""
+    try:
+        return "y" if boolean(given) else "n"
+    except ValueError:
+        return choice("n", "y", "cpu")(given)
+
+
+class DflOptions(TrainingOptions):
+    batch_size = Option(4, BATCH_SIZE)
+
+    @classmethod
+    def reconcile(cls, changes: dict[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
+        """Each pair is kept alike, so that DeepFaceLab trains on as nearly as it can."""
+        pairs = [("optimizer", "adabelief", lambda rule: rule == "adabelief"), ("clipnorm", "clipgrad", bool)]
+        for option, switch, is_on in pairs:
+            if switch not in cls.declared():
+                continue
+            if (value := changes.get(option)) is not None:
+                if changes.setdefault(switch, is_on(value)) != is_on(value):
+                    raise InputError(f"{option}={value} and {switch}={changes[switch]} conflict. Set one of them.")
+            elif switch in changes and option in stored and is_on(stored[option]) != changes[switch]:
+                changes[option] = None
+        return changes

@@ -1,0 +1,104 @@
+"""XSeg: a U-Net that learns the mask of a face from pictures that its user has labelled."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from ckpttool.backend import Value, tf
+from ckpttool.data.recipe import MaskRecipe
+from ckpttool.families.dfl import faces
+from ckpttool.families.dfl.base import DflFamily
+from ckpttool.families.dfl.options import FACE_TYPE, DflOptions
+from ckpttool.families.family import Inputs, Objective
+from ckpttool.nn import TLU, BlurPool, Conv2D, Conv2DTranspose, Dense, FRNorm2D, Module, Randomness, losses, ops
+from ckpttool.options import Option, boolean
+
+_RESOLUTION = 256
+# For each level from the top: its width, its number of blocks, and the size of the blur that halves it.
+_LEVELS = ((32, 2, 4), (64, 2, 3), (128, 2, 2), (256, 3, 2), (256, 3, 2), (256, 3, 2))
+_BOTTOM_SIDE = _RESOLUTION >> len(_LEVELS)
+
+
+class XSegOptions(DflOptions):
+    face_type = Option("wf", FACE_TYPE, fixed=True)
+    pretrain = Option(False, boolean)
+
+
+class _Block(Module):
+    def __init__(self, kind: type[Conv2D | Conv2DTranspose], in_ch: int, out_ch: int, name: str) -> None:
+        super().__init__(name=name)
+        self.conv = kind(in_ch, out_ch, 3)
+        self.frn = FRNorm2D(out_ch)
+        self.tlu = TLU(out_ch)
+
+    def forward(self, x: Value) -> Value:
+        return self.tlu(self.frn(self.conv(x)))
+
+
+class _UNet(Module):
+    def build(self) -> None:
+        self.downs: list[list[Module]] = []
+        channels = 3
+        for level, (width, count, blur) in enumerate(_LEVELS):
+            blocks = [_Block(Conv2D, width if i else channels, width, f"conv{level}{i + 1}") for i in range(count)]
+            self.downs.append([*blocks, BlurPool(blur, name=f"bp{level}")])
+            channels = width
+        self.dense1 = Dense(_BOTTOM_SIDE**2 * channels, 512)
+        self.dense2 = Dense(512, _BOTTOM_SIDE**2 * channels)
+        self.ups: list[list[Module]] = []
+        for level, (width, count, _) in reversed(list(enumerate(_LEVELS))):
+            up = _Block(Conv2DTranspose, channels, channels // 2, f"up{level}")
+            joined = channels // 2 + width
+            blocks = [_Block(Conv2D, width if i else joined, width, f"uconv{level}{count - i}") for i in range(count)]
+            self.ups.append([up, *blocks])
+            channels = width
+        self.out_conv = Conv2D(channels, 1, 3)
+
+    def forward(self, x: Value, *, with_skips: bool) -> Value:
+        skips = []
+        for *blocks, pool in self.downs:
+            x = ops.through(blocks, x)
+            skips.append(x if with_skips else tf.zeros_like(x))
+            x = pool(x)
+        x = ops.unflatten(self.dense2(self.dense1(ops.flatten(x))), _BOTTOM_SIDE)
+        for up, *blocks in self.ups:
+            x = ops.through(blocks, tf.concat([up(x), skips.pop()], -1))
+        return self.out_conv(x)
+
+
+class XSeg(DflFamily):
+    options_type = XSegOptions
+    native_rules = ("rmsprop",)
+    options: XSegOptions
+
+    def build(self) -> None:
+        self.inputs = {"input": (_RESOLUTION, _RESOLUTION, 3), "target": (_RESOLUTION, _RESOLUTION, 1)}
+        self.net = _UNet(name="XSeg")
+        optimizer = self.add_optimizer("opt", self.net, part="256_opt", rule="rmsprop", lr=1e-4, lr_dropout=0.3)
+        self.add(self.net, "256")
+        self.add_phase(optimizer, self._objective)
+
+    def predict(self, inputs: Inputs) -> dict[str, Value]:
+        return {"mask": tf.sigmoid(self._logits(inputs))}
+
+    def preview(self, inputs: Inputs) -> Value:
+        image, mask = inputs["input"], self.predict(inputs)["mask"]
+        return faces.sheet(image, tf.repeat(inputs["target"], 3, -1), tf.repeat(mask, 3, -1), image * mask)
+
+    def face_recipe(self) -> MaskRecipe:
+        return MaskRecipe(_RESOLUTION, self.options.face_type, self.options.pretrain)
+
+    def restarted_parts(self, previous: Mapping[str, Any]) -> Collection[str] | None:
+        return () if previous["pretrain"] and not self.options.pretrain else None
+
+    def _logits(self, inputs: Inputs) -> Value:
+        return self.net(inputs["input"], with_skips=not self.options.pretrain)
+
+    def _objective(self, inputs: Inputs, random: Randomness) -> Objective:
+        logits, target = self._logits(inputs), inputs["target"]
+        if self.options.pretrain:
+            grey = tf.sigmoid(logits)
+            structure = sum(losses.dssim(target, grey, window) for window in faces.dssim_windows(_RESOLUTION))
+            loss = 5 * structure + 10 * losses.mse(target, grey)
+        else:
+            loss = losses.sample_mean(tf.nn.softplus(logits) - logits * target)
+        return Objective(loss, {"loss": loss})

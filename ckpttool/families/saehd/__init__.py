@@ -1,1 +1,0 @@
-"""SAEHD, the family that most DeepFaceLab users train."""

@@ -1,0 +1,117 @@
+"""Making `data.dat` anew from what else is on disk."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ckpttool.checkpoint import Checkpoint
+from ckpttool.errors import InputError
+from ckpttool.families.inference import infer_options
+from ckpttool.families.registry import known_family
+from ckpttool.formats.pickles.reader import salvage_dict
+from ckpttool.formats.source import Source
+from ckpttool.formats.summary import Summary
+from ckpttool.health.plan import NoRepairError, Step
+from ckpttool.health.remedies import command_line
+from ckpttool.store.location import STATE, Location
+from ckpttool.table import Table
+from ckpttool.text import some_of
+
+
+def remains_of_state(path: Path) -> Checkpoint:
+    """What stands before the damage. The iteration and the options come first in the file, so they often do."""
+    entries = salvage_dict(Source.at(path), tables=["loss_history"]) if path.is_file() else {}
+    iteration, options, history = (entries.get(key) for key in ("iter", "options", "loss_history"))
+    return Checkpoint(
+        {},
+        iteration=int(iteration) if isinstance(iteration, int | np.integer) and iteration > 0 else None,
+        options=options if isinstance(options, dict) and all(isinstance(key, str) for key in options) else {},
+        loss_history=history if isinstance(history, Table) else Table(),
+    )
+
+
+def rebuild_state(
+    location: Location,
+    model: Checkpoint,
+    remains: Checkpoint,
+    summary: Summary,
+    older: Checkpoint | None,
+    given: Mapping[str, Any],
+) -> tuple[Checkpoint, Step]:
+    """`model` with options and losses again. `older` is an earlier state of it, and `given` a user's options."""
+    inference = infer_options(model.family, model.parts)
+    if wrong := _contradicted(given, inference.options):
+        shown = ", ".join(f"{name}={inference.options[name]}" for name in wrong)
+        raise InputError(f"{location.path}: --set disagrees with the weights, whose shapes show {shown}.")
+    witnesses = {
+        "what is left of it": remains.options,
+        "the summary": summary.options,
+        "an earlier copy": older.options if older else {},
+    }
+    witnesses = {name: told for name, told in witnesses.items() if not _contradicted(told, inference.options)}
+    if unknown := [
+        name for name in inference.unknown if not any(name in told for told in (*witnesses.values(), given))
+    ]:
+        raise _unrevealed(location, unknown, inference.options)
+    options: dict[str, Any] = {}
+    sources = ["--set"] if given else []
+    for name, told in (witnesses | {"the shapes": inference.options}).items():
+        if new := {key: value for key, value in told.items() if key not in options}:
+            options |= new
+            sources.append(name)
+    options |= given
+    if options.get("gan_power") and "GAN" in model.parts and "gan_patch_size" not in options:
+        raise _unrevealed(location, ["gan_patch_size"], {})
+    defaults = _defaults(model.family, options)
+
+    history = max(remains.loss_history, older.loss_history if older else Table(), key=len)
+    losses = ["the preview batch"]
+    if len(history) < (model.iteration or 0):
+        losses.append(f"the loss history after row {len(history):,}" if len(history) else "the loss history")
+    if defaults:
+        losses.append(f"the values of {some_of(list(defaults))}, which take their defaults")
+    if "the summary" in sources and summary.options.get("pretrain"):
+        losses.append("the options that pretraining overrides, such as random_warp, which keep the overriding values")
+    message = f"Rebuild data.dat at iteration {model.iteration:,}, with options from {', '.join(sources) or 'nowhere'}"
+    state = replace(model, options=options | defaults, loss_history=history, previews=None, extras={})
+    return state, Step("rebuild-state", message, "; ".join(losses), STATE)
+
+
+def _contradicted(told: Mapping[str, Any], proven: Mapping[str, Any]) -> list[str]:
+    """The optimizer and the GAN may have been replaced since, so what they show contradicts nothing."""
+    names = [name for name in proven if name in told and name not in ("adabelief", "gan_dims")]
+    return [name for name in names if _visible(name, told[name]) != _visible(name, proven[name])]
+
+
+def _visible(name: str, value: Any) -> object:
+    base, _, letters = str(value).partition("-")
+    return (base, set(letters) - set("uc")) if name == "archi" else str(value)
+
+
+def _defaults(family_name: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Stored, as DeepFaceLab would otherwise fill the gaps from whichever model was made last in the folder."""
+    family = known_family(family_name)
+    if family is None:
+        if not options:
+            raise NoRepairError(f"Nothing on disk tells the options of this {family_name} model. Give them with --set.")
+        return {}
+    declared = family.options_type.declared()
+    try:
+        values = family.options_type(options).values
+    except InputError:  # a fork's own values, which stay as the summary has them
+        return {}
+    return {name: value for name, value in values.items() if name not in options and declared[name].stored}
+
+
+def _unrevealed(location: Location, names: list[str], proven: Mapping[str, Any]) -> NoRepairError:
+    flags = [word for name in names for word in ("--set", f"{name}={name.upper()}")]
+    hint = (
+        f" The shapes show {proven['archi']}, but not the letters u and c." if "archi" in {*names} & {*proven} else ""
+    )
+    return NoRepairError(
+        f"Nothing on disk reveals {' and '.join(names)}, and a wrong guess would load but ruin the model.{hint} "
+        f"Fill in what you chose for it: `{command_line('repair', location, *flags)}`."
+    )

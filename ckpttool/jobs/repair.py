@@ -1,0 +1,65 @@
+"""Getting back all that can be got back of a damaged model."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ckpttool.errors import DamageError, InputError
+from ckpttool.health.findings import Finding
+from ckpttool.health.plan import Plan
+from ckpttool.health.planning import plan_repair
+from ckpttool.health.remedies import command_line, owner_of
+from ckpttool.health.scan import OnProgress
+from ckpttool.health.verification import findings_of
+from ckpttool.jobs.verification import find_damaged
+from ckpttool.store.access import AnyPath
+from ckpttool.store.model_folder import ModelFolder, ModelFolderWithTemporaries
+from ckpttool.store.writer import writing
+
+
+@dataclass(frozen=True)
+class Repair:
+    plan: Plan
+    findings: list[Finding]
+    """Those of the model as it is now."""
+    applied: bool = False
+    kept: Path | None = None
+    """Where the damaged files have gone."""
+
+    @property
+    def ok(self) -> bool:
+        """Whether the model is now free of damage, with nothing left to do."""
+        return (self.applied or not self.plan.steps) and not any(finding.is_damage for finding in self.findings)
+
+
+def repair(
+    path: AnyPath,
+    *,
+    model: str | None = None,
+    apply: bool = False,
+    options: Mapping[str, Any] | None = None,
+    on_plan: Callable[[Plan], object] = lambda _plan: None,
+    on_progress: OnProgress | None = None,
+) -> Repair:
+    """Plan the repair that loses the least training, and with `apply` carry it out and verify the result.
+
+    `options` supply what nothing on disk reveals. `on_plan` sees the plan before anything changes.
+    """
+    try:
+        location = find_damaged(Path(path), model)
+    except DamageError as error:
+        on_plan(plan := Plan([Finding("error", error)], None, obstacle=error.remedy))
+        return Repair(plan, plan.findings)
+    if (owner := owner_of(location)) is not location:
+        raise InputError(f"{path}: this is one part of a model. Repair the whole: `{command_line('repair', owner)}`.")
+    target = ModelFolderWithTemporaries(location.site) if type(location) is ModelFolder else location
+    if not apply:
+        on_plan(plan := plan_repair(location, options or {}, on_progress))
+        return Repair(plan, plan.findings)
+    with writing(target, overwrite=True, keep=True) as writer:
+        on_plan(plan := plan_repair(location, options or {}, on_progress))
+        if plan.result is None:
+            return Repair(plan, plan.findings)
+        writer.save(plan.result)
+        return Repair(plan, findings_of(location, on_progress), applied=True, kept=writer.kept)

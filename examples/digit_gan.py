@@ -1,0 +1,70 @@
+"""A small GAN that draws digits. It trains on the train.npz of digits.py."""
+
+import ckpttool as ckpt
+from ckpttool import nn
+from ckpttool.nn import tf
+
+NOISE = 16
+
+
+class Generator(nn.Module):
+    def build(self) -> None:
+        self.dense = nn.Dense(NOISE, 2 * 2 * 64)
+        self.up1 = nn.Conv2DTranspose(64, 32, 3)
+        self.up2 = nn.Conv2DTranspose(32, 16, 3)
+        self.out = nn.Conv2D(16, 1, 3)
+
+    def forward(self, noise: nn.Value) -> nn.Value:
+        x = tf.reshape(tf.nn.leaky_relu(self.dense(noise)), [-1, 2, 2, 64])
+        return tf.sigmoid(self.out(tf.nn.leaky_relu(self.up2(tf.nn.leaky_relu(self.up1(x))))))
+
+
+class Discriminator(nn.Module):
+    def build(self) -> None:
+        self.down1 = nn.Conv2D(1, 32, 3, strides=2)
+        self.down2 = nn.Conv2D(32, 64, 3, strides=2)
+        self.out = nn.Dense(2 * 2 * 64, 1)
+
+    def forward(self, images: nn.Value) -> nn.Value:
+        x = tf.nn.leaky_relu(self.down2(tf.nn.leaky_relu(self.down1(images))))
+        return self.out(tf.reshape(x, [-1, 2 * 2 * 64]))[:, 0]
+
+
+class DigitGan(ckpt.GanFamily):
+    def build(self) -> None:
+        self.inputs = {"image": (8, 8, 1)}
+        self.discriminator = self.add(Discriminator(name="discriminator"))
+        self.generator = self.add(Generator(name="generator"))
+        d_opt, g_opt = self.add_gan_optimizers(
+            self.discriminator,
+            self.generator,
+            d_trainer="adam",
+            d_learn_rate=2e-3,
+            d_beta1=0.5,
+            g_trainer="adam",
+            g_learn_rate=1e-3,
+            g_beta1=0.5,
+            decay_function="exponential",
+            decay_steps=1000,
+            clipped_gradients=5,
+        )
+        self.add_phase(d_opt, self.discriminator_objective)
+        self.add_phase(g_opt, self.generator_objective)
+
+    def draw(self, count: int, random: nn.Randomness) -> nn.Value:
+        return self.generator(random.normal("noise", (count, NOISE)))
+
+    def discriminator_objective(self, inputs: ckpt.Inputs, random: nn.Randomness) -> ckpt.Objective:
+        real, fake = inputs["image"], self.draw(len(inputs["image"]), random)
+        loss = tf.nn.softplus(-self.discriminator(real)) + tf.nn.softplus(self.discriminator(fake))
+        return ckpt.Objective(loss, {"d": loss})
+
+    def generator_objective(self, inputs: ckpt.Inputs, random: nn.Randomness) -> ckpt.Objective:
+        loss = tf.nn.softplus(-self.discriminator(self.draw(len(inputs["image"]), random)))
+        return ckpt.Objective(loss, {"g": loss})
+
+    def preview(self, inputs: ckpt.Inputs) -> nn.Value:
+        """A sheet of 8 × 8 digits, always from the same noise."""
+        digits = tf.pad(self.draw(64, nn.Randomness(0, 0)), [[0, 0], [1, 1], [1, 1], [0, 0]])
+        sheet = tf.reshape(tf.transpose(tf.reshape(digits, [8, 8, 10, 10]), [0, 2, 1, 3]), [80, 80, 1])
+        return tf.image.resize(sheet, [320, 320], "nearest")

@@ -1,0 +1,204 @@
+"""Follows every step of store/disk.py, and knows what a crash at that step could leave on the disk.
+
+The rules are the weakest that a file system may follow. A file's data is safe once the file is synced, and a name
+once its folder is. Of the changes that are not yet safe, any may survive a power cut, in any combination. A move
+between folders may even leave both names, but never neither.
+"""
+
+import copy
+import os
+import random
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+
+from ckpttool.store import disk
+
+STEPS = ("create", "write", "sync", "sync_folder", "add_folder", "link", "replace", "remove", "remove_if_empty")
+
+
+@dataclass(eq=False)
+class File:
+    data: bytes = b""
+    safe: bytes = b""
+
+
+@dataclass(eq=False)
+class Folder:
+    names: dict = field(default_factory=dict)
+    safe: dict = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Change:
+    folder: Folder
+    names: dict
+    """None removes a name."""
+    needs: "Change | None" = None
+
+
+@contextmanager
+def without_syncs():
+    """They take time, and matter only to a real power cut."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _descriptor: None)
+        yield patch
+
+
+@contextmanager
+def intercepted(around):
+    """Calls `around(step, original, *arguments)` for each step."""
+    with without_syncs() as patch:
+        for step in STEPS:
+            original = getattr(disk, step)
+            patch.setattr(disk, step, lambda *given, step=step, original=original: around(step, original, *given))
+        yield
+
+
+def lay_out(image, root):
+    """Make a real folder of an image, which lists each path with its bytes and the first name of the same file."""
+    root.mkdir()
+    for path, data, first_name in image:
+        if data is None:
+            (root / path).mkdir()
+        elif first_name != path:
+            os.link(root / first_name, root / path)
+        else:
+            (root / path).write_bytes(data)
+    return root
+
+
+class SimulatedDisk:
+    def __init__(self, root):
+        """Starts from what is in `root`, all of it safe."""
+        self.top, self.unsafe = _scan(root, {}), []
+
+    def copy(self):
+        return copy.deepcopy(self)
+
+    @contextmanager
+    def following(self, root, after_step, is_ignored=lambda step, path: False):
+        """`is_ignored` names syncs that are to have no effect, as if they were not in the code."""
+
+        def around(step, original, target, *others):
+            result = original(target, *others)
+            path = Path(target.name if step in ("write", "sync") else target)
+            paths = [each.absolute() for each in (path, *others) if isinstance(each, Path)]
+            if step == "sync":
+                self._node(root, paths[0]).data = paths[0].read_bytes()
+            is_void = result is False or (step.startswith("sync") and is_ignored(step, paths[0]))
+            if not is_void and getattr(self, f"_{step}")(root, *paths, *others[:1] * (step == "write")):
+                after_step()
+            return result
+
+        with intercepted(around):
+            yield
+
+    def after_kill(self):
+        return _image(self.top, lambda folder: folder.names, lambda file: file.data)
+
+    def after_power_cuts(self):
+        """Nothing unsafe survives, or all names do, or all but the first, or the last alone, or a random half."""
+        unsafe, dice = self.unsafe, random.Random(len(self.unsafe))
+        choices = [[], unsafe, unsafe[1:], unsafe[-1:], [change for change in unsafe if dice.random() < 0.5]]
+        return list(dict.fromkeys(map(self._after_power_cut, choices)))
+
+    def _after_power_cut(self, surviving):
+        surviving = {*surviving, *(change.needs for change in surviving)}
+
+        def names(folder):
+            changes = (change for change in self.unsafe if change in surviving and change.folder is folder)
+            return _changed(folder.safe, *changes)
+
+        return _image(self.top, names, lambda file: file.safe.ljust(len(file.data), b"\0"))
+
+    # Each of these says whether the step changed anything.
+
+    def _create(self, root, path):
+        return self._name(root, path, File())
+
+    def _write(self, root, path, data):
+        file = self._node(root, path)
+        if file.data:
+            return False  # one half-written state stands for them all
+        file.data = bytes(data)[: (len(data) + 1) // 2]
+        return True
+
+    def _sync(self, root, path):
+        file = self._node(root, path)
+        file.safe = file.data
+        return True
+
+    def _sync_folder(self, root, path):
+        own = [change for change in self.unsafe if change.folder is self._node(root, path)]
+        done = {*own, *(change.needs for change in own)}
+        for change in self.unsafe:
+            if change in done:
+                change.folder.safe = _changed(change.folder.safe, change)
+        self.unsafe = [change for change in self.unsafe if change not in done]
+        return bool(own)
+
+    def _add_folder(self, root, path):
+        return self._node(root, path) is None and self._name(root, path, Folder())
+
+    def _link(self, root, source, target):
+        return self._name(root, target, self._node(root, source))
+
+    def _replace(self, root, source, target):
+        node = self._node(root, source)
+        if node is self._node(root, target):
+            return False  # as POSIX has it for two names of one file
+        if source.parent == target.parent:
+            return self._change(self._node(root, source.parent), {source.name: None, target.name: node})
+        return self._name(root, source, None, needs=self._name(root, target, node))
+
+    def _remove(self, root, path):
+        return self._node(root, path) is not None and self._name(root, path, None)
+
+    def _remove_if_empty(self, root, path):
+        return not path.exists() and self._remove(root, path)
+
+    def _name(self, root, path, node, needs=None):
+        return self._change(self._node(root, path.parent), {path.name: node}, needs)
+
+    def _change(self, folder, names, needs=None):
+        self.unsafe.append(change := Change(folder, names, needs))
+        folder.names = _changed(folder.names, change)
+        return change
+
+    def _node(self, root, path):
+        node = self.top
+        for name in path.parts[len(root.parts) :]:
+            node = node and node.names.get(name)
+        return node
+
+
+def _changed(names, *changes):
+    for change in changes:
+        names = names | change.names
+    return {name: node for name, node in names.items() if node is not None}
+
+
+def _scan(path, files):
+    if path.is_file():
+        data = path.read_bytes()
+        return files.setdefault(path.stat().st_ino, File(data, data))
+    names = {child.name: _scan(child, files) for child in path.iterdir() if child.name != "lock"}
+    return Folder(names, names)
+
+
+def _image(top, names_of, data_of):
+    listing, first_names = [], {}
+
+    def walk(folder, prefix):
+        for name, node in sorted(names_of(folder).items()):
+            if isinstance(node, File):
+                listing.append((prefix + name, data_of(node), first_names.setdefault(node, prefix + name)))
+            else:
+                listing.append((prefix + name, None, None))
+                walk(node, f"{prefix}{name}/")
+
+    walk(top, "")
+    return tuple(listing)

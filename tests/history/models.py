@@ -1,0 +1,54 @@
+"""Models of a few numbers, and a stand-in for DeepFaceLab's way of saving them."""
+
+import pickle
+
+import numpy as np
+
+from ckpttool import Checkpoint, Part, Tensor, open_checkpoint
+from ckpttool.jobs.snapshots import history
+from ckpttool.table import Table
+
+
+def version(iteration, parts=("encoder", "inter"), loss=0.5):
+    """Every weight equals the iteration, so a mixture of two saves shows."""
+    made = {name: Part(name, {"w:0": Tensor.of(np.full(3, iteration, "f4"))}) for name in parts}
+    return Checkpoint(made, "a", "Fork", iteration, {"batch_size": 4}, Table(np.full((3, 2), loss)), seed=7)
+
+
+def iteration_in(path, **choice):
+    """The iteration, if all the weights are of it."""
+    checkpoint = open_checkpoint(path, **choice)
+    assert {part.tensors["w:0"].read()[0] for part in checkpoint.parts.values()} == {checkpoint.iteration}
+    return checkpoint.iteration
+
+
+def listed(path):
+    return [(entry.id, entry.reason, entry.iteration) for entry in history(path)]
+
+
+def deepfacelab_steps(folder, iteration, weight=None, losses=None):
+    """Saves as DeepFaceLab does, and pauses after each thing that another program could see."""
+    summary = folder / "a_Fork_summary.txt"
+    summary.write_text("")
+    yield
+    summary.write_text(f"== Model name: a_Fork ==\n== Current iteration: {iteration} ==\n")
+    yield
+    weights = {"w:0": np.full(3, iteration if weight is None else weight, "f4")}
+    state = {"iter": iteration, "options": {}, "loss_history": losses or [[0.5, 0.5]] * iteration}
+    for name, content in {"encoder.npy": weights, "inter.npy": weights, "data.dat": state}.items():
+        live, temporary = folder / f"a_Fork_{name}", folder / f"a_Fork_{name}.tmp"
+        temporary.write_bytes(b"\x80\x04")
+        yield
+        temporary.write_bytes(pickle.dumps(content, 4))
+        yield
+        live.unlink(missing_ok=True)
+        yield
+        temporary.rename(live)
+        if name != "data.dat":
+            yield
+
+
+def deepfacelab_saves(folder, iteration, **how):
+    folder.mkdir(parents=True, exist_ok=True)
+    list(deepfacelab_steps(folder, iteration, **how))
+    return folder

@@ -1,0 +1,73 @@
+"""What users are told when their own module is at fault."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.helpers import tree
+
+SOURCE = """
+import ckpttool as ckpt
+from ckpttool import nn
+
+class Line(ckpt.Family):
+    def build(self):
+        self.inputs = {"x": (3,)}
+        self.net = self.add(nn.Dense(3, 2, name="net"))
+        self.add_phase(self.add_optimizer("opt", self.net, rule="sgd"), self.objective)
+
+    def objective(self, inputs, random):
+        loss = nn.tf.reduce_sum(self.net(inputs["x"]) ** 2, 1)
+        return ckpt.Objective(loss, {"loss": loss})
+"""
+RESUME = ("resume-train", "model", "--data", "data.npz", "--steps", 1)
+
+
+@pytest.fixture(autouse=True)
+def line(ckpt, own_folder):
+    Path("line.py").write_text(SOURCE)
+    np.savez("data.npz", x=np.ones((4, 3)))
+    ckpt("init", "line:Line", "model")
+    del sys.modules["line"]
+
+
+def test_a_checkpoint_causes_no_import(ckpt):
+    assert "--family MODULE:CLASS" in ckpt(*RESUME, code=2).err
+    ckpt("inspect", "model")
+    ckpt("convert", "model", "model.safetensors")
+    assert "line" not in sys.modules
+
+
+def test_a_model_without_a_preview_trains_and_names_its_loss(ckpt):
+    assert "Preview" not in ckpt(*RESUME, "--family", "line:Line").out
+    assert "Loss loss" in ckpt("inspect", "model").out
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("from ckpttool import nn", "import nowhere", "No module named 'nowhere' ("),
+        ("def build(self):", "def build(self)", "SyntaxError"),
+        ("class Line", "class Lime", "Did you mean Lime?"),
+        ("Dense(3, 2", "Dense(3, 5", "has the shape (3, 2), but the model's options call for (3, 5)"),
+        ('inputs["x"])', 'inputs["y"])', "KeyError: 'y' ("),
+        ('{"loss": loss}', '{"cost": loss}', "its loss_names are"),
+        ('self.add(nn.Dense(3, 2, name="net"))', 'nn.Dense(3, 2, name="net")', "would not save all of net"),
+        ('"opt"', '"net"', "Give each its own name"),
+        ('"sgd"', '"lion"', "adabelief"),
+        ("    def build", '    name = "AMP"\n    def build', "cannot be named 'AMP'"),
+    ],
+)
+def test_a_fault_is_named_and_changes_nothing(ckpt, old, new, message):
+    Path("other.py").write_text(SOURCE.replace(old, new))
+    before = tree(Path("model"))
+    assert message in ckpt(*RESUME, "--family", "other:Line", code=2).err
+    assert tree(Path("model")) == before
+
+
+def test_the_graph_refuses_a_class_of_other_shapes(ckpt):
+    assert "Dense" in ckpt("inspect", "model", "--graph", "--family", "line.py:Line").out
+    Path("other.py").write_text(SOURCE.replace("Dense(3, 2", "Dense(3, 5"))
+    assert "(3, 5)" in ckpt("inspect", "model", "--graph", "--family", "other.py:Line", code=2).err

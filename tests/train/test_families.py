@@ -1,0 +1,84 @@
+"""AMP, Quick96 and XSeg, from `init` through training and conversion."""
+
+import json
+
+import numpy as np
+import pytest
+
+from ckpttool import Session, convert, init, open_checkpoint
+from ckpttool.families.registry import build, require_family
+from ckpttool.nn import Randomness
+from tests.helpers import FACE_FLAGS, FACE_PATHS, TINY, set_flags, stored, unpickle
+from tests.paths import FOLDERS
+
+SMALL = {
+    "amp": TINY | {"inter_dims": 8, "gan_power": 0.1, "lr_dropout": "y", "ema_decay": 0.9},
+    "quick96": {"batch_size": 1},
+    "xseg": {"batch_size": 1},
+}
+
+
+@pytest.mark.parametrize("family", SMALL)
+def test_one_step_and_two_from_safetensors_equal_three(tmp_path, family):
+    """Quick96's resumed run includes an iteration that takes the batch before it again."""
+    for name in ("whole", "parts"):
+        init(family, tmp_path / name, options=SMALL[family], seed=3)
+    fresh = stored(tmp_path / "whole")
+    assert Session(tmp_path / "whole", **FACE_PATHS).train(steps=3).preview.is_file()
+    Session(tmp_path / "parts", **FACE_PATHS).train(steps=2, output=tmp_path / "m.safetensors")
+    Session(tmp_path / "m.safetensors", **FACE_PATHS).train(steps=1)
+    convert(tmp_path / "m.safetensors", tmp_path / "back")
+    trained = stored(tmp_path / "whole")
+    assert stored(tmp_path / "back") == trained
+    untouched = {name for name in fresh if fresh[name] == trained[name]}
+    assert untouched == ({"new_AMP_inter_src.npy", "new_AMP_inter_dst.npy"} if family == "amp" else set())
+
+
+@pytest.mark.parametrize("family", SMALL)
+def test_the_graph_covers_every_layer(ckpt, tmp_path, family):
+    init(family, tmp_path, options=SMALL[family])
+    document = json.loads(ckpt("inspect", tmp_path, "--graph", "--json").out)
+    assert all(layer["output_shape"] for layer in document["layers"])
+    assert sum(layer["parameters"] for layer in document["layers"]) == document["parameters"]
+
+
+def test_a_fresh_amp_is_laid_out_as_deepfacelab_would(ckpt, tmp_path):
+    theirs = unpickle(FOLDERS / "amp/tiny_AMP_data.dat")["options"]
+    ckpt("init", "amp", tmp_path, "--name", "tiny", *set_flags(theirs))
+    assert list(unpickle(tmp_path / "tiny_AMP_data.dat")["options"].items()) == list(theirs.items())
+    assert stored(tmp_path).keys() == stored(FOLDERS / "amp").keys()
+
+
+def test_xseg_on_arrays_and_leaving_pretraining(ckpt, tmp_path):
+    model, data = tmp_path / "model", tmp_path / "data.npz"
+    assert "has no name" in ckpt("init", "xseg", model, "--name", "mine", code=2).err
+    ckpt("init", "xseg", model, "--set", "pretrain=y", "--set", "batch_size=1")
+    np.savez(data, input=np.full((1, 256, 256, 3), 0.5), target=np.ones((1, 256, 256, 1)))
+    ckpt("resume-train", model, "--data", data, "--steps", 1)
+    before = stored(model)
+    assert sorted(before) == ["XSeg_256.npy", "XSeg_256_opt.npy", "XSeg_data.dat"]
+    ckpt("resume-train", model, *FACE_FLAGS[:2], "--steps", 0, "--set", "pretrain=n")
+    assert [name for name, content in stored(model).items() if content != before[name]] == ["XSeg_data.dat"]
+    assert (open_checkpoint(model).iteration, len(open_checkpoint(model).loss_history)) == (1, 0)
+
+
+def test_quick96_draws_two_batches_in_three_iterations():
+    model = build(require_family("quick96"), {})
+    assert [model.batch_number(iteration) for iteration in range(1, 8)] == [1, 2, 2, 3, 4, 4, 5]
+
+
+def test_the_morph_mask_has_a_fixed_count_at_uniform_places():
+    masks = Randomness(1, 2).subset_mask("morph", (4000, 10), 3).numpy()
+    assert set(masks.sum(1)) == {3}
+    np.testing.assert_allclose(masks.mean(0), 0.3, atol=0.03)
+    assert (masks != Randomness(1, 3).subset_mask("morph", (4000, 10), 3).numpy()).any()
+
+
+def test_conv_init_starts_the_convolutions_alone(tmp_path):
+    plain, aware = (
+        init("saehd", tmp_path / name, options=TINY | {"conv_init": name}, seed=1).parts["inter_B"].tensors
+        for name in ("glorot_uniform", "ca")
+    )
+    assert [key for key in plain if (plain[key].read() != aware[key].read()).any()] == ["upscale1/conv1/weight:0"]
+    kernel = aware["upscale1/conv1/weight:0"].read()
+    assert kernel.var() == pytest.approx(2 / np.prod(kernel.shape[:3]), rel=1e-4)
