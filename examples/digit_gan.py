@@ -55,12 +55,12 @@ class DigitGan(ckpt.GanFamily):
         return self.generator(random.normal("noise", (count, NOISE)))
 
     def discriminator_objective(self, inputs: ckpt.Inputs, random: nn.Randomness) -> ckpt.Objective:
-        real, fake = inputs["image"], self.draw(len(inputs["image"]), random)
+        real, fake = inputs["image"], self.draw(inputs["image"].shape[0], random)
         loss = tf.nn.softplus(-self.discriminator(real)) + tf.nn.softplus(self.discriminator(fake))
         return ckpt.Objective(loss, {"d": loss})
 
     def generator_objective(self, inputs: ckpt.Inputs, random: nn.Randomness) -> ckpt.Objective:
-        loss = tf.nn.softplus(-self.discriminator(self.draw(len(inputs["image"]), random)))
+        loss = tf.nn.softplus(-self.discriminator(self.draw(inputs["image"].shape[0], random)))
         return ckpt.Objective(loss, {"g": loss})
 
     def preview(self, inputs: ckpt.Inputs) -> nn.Value:

@@ -31,7 +31,7 @@ def import_family(reference: str) -> type[Family]:
         raise InputError(f"{where} cannot be imported: {_described(error, folder)} Fix that, or the name.") from error
     if is_file and Path(module.__file__ or "").resolve() != Path(where).resolve():
         raise InputError(f"{where}: Python already has a module named {module_name}. Rename the file.")
-    families = {key: value for key, value in vars(module).items() if _is_family(value)}
+    families: dict[str, type[Family]] = {key: value for key, value in vars(module).items() if _is_family(value)}
     if name not in families:
         advice = suggest(name, families) if families else "Define a subclass of ckpttool.Family with a build method."
         raise InputError(f"{where} has no family {name!r}. {advice}")

@@ -40,6 +40,11 @@ class Weight:
         return math.prod(self.shape)
 
     @property
+    def is_live(self) -> bool:
+        """Whether it has become a variable."""
+        return self._variable is not None
+
+    @property
     def variable(self) -> Any:
         if self._variable is None:
             with tf.init_scope():

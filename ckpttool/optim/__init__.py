@@ -6,5 +6,15 @@ from ckpttool.optim.optimizer import Optimizer
 from ckpttool.optim.rules.adabelief import AdaBelief
 from ckpttool.optim.rules.rmsprop import RMSprop
 from ckpttool.optim.rules.rule import Rule
+from ckpttool.optim.tf1 import Tf1Report, restore_tf1
 
-__all__ = ["AdaBelief", "Optimizer", "RMSprop", "Rule", "average_gradients", "gan_optimizers"]
+__all__ = [
+    "AdaBelief",
+    "Optimizer",
+    "RMSprop",
+    "Rule",
+    "Tf1Report",
+    "average_gradients",
+    "gan_optimizers",
+    "restore_tf1",
+]

@@ -24,7 +24,7 @@ class Average:
         """Become a copy of the weight as it is now."""
         tensor = self.weight.tensor()
         # A variable goes on changing. A value that is yet to be drawn or used does not, and can stay lazy.
-        self.ema.assign(tensor if self.weight._variable is None else Tensor.of(tensor.read()))
+        self.ema.assign(Tensor.of(tensor.read()) if self.weight.is_live else tensor)
 
     def follow(self, rows: Value | None = None) -> None:
         """After a step that moved these rows of the weight, or all."""

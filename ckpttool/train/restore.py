@@ -56,9 +56,9 @@ def restore(
         kept = {key: value for key, value in stored.options.items() if key in state.options or key in changes}
         state = replace(state, options=changed(kept | state.options, changes))
         model = build(kind, state.options, changes)
-    for part in reinit:
-        if part not in model.parts:
-            raise InputError(f"{location.path}: the model has no part {part!r}. {suggest(part, model.parts)}")
+    for name in reinit:
+        if name not in model.parts:
+            raise InputError(f"{location.path}: the model has no part {name!r}. {suggest(name, model.parts)}")
     for notice in model.notices(replace(stored, options=state.options)):
         log.warning("%s", notice)
 

@@ -13,7 +13,7 @@ from rich.text import Text
 from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.cli.terminal import text
 from ckpttool.cli.views.chart import Curve
-from ckpttool.families.registry import known_family
+from ckpttool.families.registry import loss_names
 from ckpttool.jobs.inspection import Inspection, ListedModel, optimizer_summary
 from ckpttool.text import some_of
 
@@ -87,10 +87,7 @@ def _dtypes(part: Part) -> Text:
 
 
 def _losses(checkpoint: Checkpoint) -> Table:
-    family = known_family(checkpoint.family)
-    columns = checkpoint.loss_history.values.T[: len(_CURVE_STYLES)]
-    is_named = family is not None and len(family.loss_names) == len(columns)
-    names = family.loss_names if family and is_named else [str(number + 1) for number in range(len(columns))]
+    names, columns = loss_names(checkpoint), checkpoint.loss_history.values.T[: len(_CURVE_STYLES)]
     table = Table(box=None, expand=True, pad_edge=False)
     for name, values, style in zip(names, columns, _CURVE_STYLES, strict=False):
         table.add_column(Text.assemble(f"Loss {name}  ", (f"{values[-1]:.4f}", style)), ratio=1)

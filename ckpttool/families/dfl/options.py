@@ -1,6 +1,6 @@
 """DeepFaceLab's switches, and ckpt's options that say the same more finely."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ckpttool.errors import InputError
@@ -10,6 +10,11 @@ from ckpttool.options import Option, boolean, choice, integer
 WIDTH = integer(1, 8192)
 FACE_TYPE = choice("h", "mf", "f", "wf", "head")
 COLOR_MODE = choice("none", "rct", "lct", "mkl", "idt", "sot")
+# ckpt's option, DeepFaceLab's switch, and whether a value of the first means that the second is on.
+_PAIRS: tuple[tuple[str, str, Callable[[Any], bool]], ...] = (
+    ("optimizer", "adabelief", lambda rule: rule == "adabelief"),
+    ("clipnorm", "clipgrad", bool),
+)
 
 
 def lr_dropout_mode(given: Any) -> str:
@@ -26,8 +31,7 @@ class DflOptions(TrainingOptions):
     @classmethod
     def reconcile(cls, changes: dict[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
         """Each pair is kept alike, so that DeepFaceLab trains on as nearly as it can."""
-        pairs = [("optimizer", "adabelief", lambda rule: rule == "adabelief"), ("clipnorm", "clipgrad", bool)]
-        for option, switch, is_on in pairs:
+        for option, switch, is_on in _PAIRS:
             if switch not in cls.declared():
                 continue
             if (value := changes.get(option)) is not None:

@@ -1,7 +1,5 @@
 """The built-in update rules, one to a file."""
 
-from collections.abc import Iterable
-
 from ckpttool.errors import InputError
 from ckpttool.optim.rules.adabelief import AdaBelief
 from ckpttool.optim.rules.adam import Adam
@@ -26,9 +24,3 @@ def rule_named(name: str) -> type[Rule]:
     if not isinstance(name, str) or name not in RULES:
         raise InputError(f"There is no optimizer {name!r}. Choose from: {', '.join(RULES)}.")
     return RULES[name]
-
-
-def rule_of(keys: Iterable[str]) -> str | None:
-    from ckpttool.optim.keys import rule_of  # that module imports this one
-
-    return rule_of(keys)
