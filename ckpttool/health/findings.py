@@ -1,8 +1,10 @@
 """What a checkpoint's structure alone shows to be wrong."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
+from pathlib import Path
 from typing import Literal
 
 from ckpttool.checkpoint import Checkpoint
@@ -31,6 +33,10 @@ class Finding:
         return self.damage.code
 
     @property
+    def file(self) -> str:
+        return Path(self.damage.path).name or str(self.damage.path)
+
+    @property
     def is_error(self) -> bool:
         return self.severity == "error"
 
@@ -46,6 +52,20 @@ class Finding:
     def is_damage(self) -> bool:
         """Whether the saved training has suffered, or may have. Some warnings say that."""
         return self.spoils_part or self.code in ("torn-save", "collapse")
+
+
+def grouped(findings: list[Finding]) -> list[list[Finding]]:
+    """By severity, code and file."""
+    groups: dict[tuple[str, str, str], list[Finding]] = defaultdict(list)
+    for finding in findings:
+        groups[finding.severity, finding.code, finding.file].append(finding)
+    return list(groups.values())
+
+
+def tally(findings: list[Finding]) -> str:
+    errors = sum(finding.is_error for finding in findings)
+    counts = {"error": errors, "warning": len(findings) - errors}
+    return " and ".join(f"{count:,} {word}{'s' * (count != 1)}" for word, count in counts.items() if count)
 
 
 def structural_findings(location: Location, reading: Reading) -> list[Finding]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ckpttool.tensor import Tensor
+from ckpttool.tensor import Array, Tensor
 
 
 @dataclass(frozen=True)
@@ -21,14 +21,19 @@ class Statistics:
 
 
 @np.errstate(over="ignore", invalid="ignore")
+def finite_values(chunk: Array) -> Array:
+    """In float64, and complex ones by magnitude."""
+    values = (np.abs(chunk) if chunk.dtype.kind == "c" else chunk).astype(np.float64)
+    return values if (finite := np.isfinite(values)).all() else values[finite]
+
+
+@np.errstate(over="ignore", invalid="ignore")
 def statistics_of(tensor: Tensor) -> Statistics:
     count = zeros = 0
     mean = squared_deviations = 0.0
     low, high = math.inf, -math.inf
     for chunk in tensor.chunks():
-        values = (np.abs(chunk) if chunk.dtype.kind == "c" else chunk).astype(np.float64)
-        if not (finite := np.isfinite(values)).all():
-            values = values[finite]
+        values = finite_values(chunk)
         if not values.size:
             continue
         zeros += values.size - int(np.count_nonzero(values))

@@ -7,8 +7,9 @@ from rich.filesize import decimal
 
 from ckpttool.cli.command import PATH, Command, model_option
 from ckpttool.cli.terminal import print_json, say
-from ckpttool.cli.views.findings import finding_document, print_findings, tally
+from ckpttool.cli.views.findings import finding_document, print_findings
 from ckpttool.cli.views.progress import byte_progress
+from ckpttool.health.findings import tally
 from ckpttool.jobs.verification import verify
 
 

@@ -3,7 +3,8 @@
 from typing import Any
 
 from ckpttool.cli.terminal import out, say, text
-from ckpttool.cli.views.findings import finding_document, print_findings, tally
+from ckpttool.cli.views.findings import finding_document, print_findings
+from ckpttool.health.findings import tally
 from ckpttool.health.plan import Plan
 from ckpttool.jobs.repair import Repair
 from ckpttool.store.location import STATE
