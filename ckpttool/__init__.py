@@ -11,10 +11,10 @@ from ckpttool.families.training_options import TrainingOptions
 from ckpttool.jobs.conversion import convert
 from ckpttool.jobs.creation import init
 from ckpttool.jobs.inspection import inspect
+from ckpttool.jobs.opening import load_model, open_checkpoint
 from ckpttool.options import Option
-from ckpttool.store.access import open_checkpoint, save_checkpoint
+from ckpttool.store.access import save_checkpoint
 from ckpttool.tensor import Tensor
-from ckpttool.train.loading import load_model
 from ckpttool.train.session import Observer, Session
 
 __version__ = "0.1.0"

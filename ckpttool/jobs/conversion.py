@@ -14,10 +14,12 @@ from ckpttool.formats.dtypes import resolve_dtype
 from ckpttool.formats.leras import needs_widening
 from ckpttool.formats.source import reading
 from ckpttool.health.findings import structural_findings
+from ckpttool.jobs.opening import find_source
 from ckpttool.jobs.progress import OnProgress, counted
 from ckpttool.store.access import AnyPath
-from ckpttool.store.locate import destination, find
+from ckpttool.store.locate import destination
 from ckpttool.store.location import Location
+from ckpttool.store.references import refuse_entry
 from ckpttool.store.writer import writing
 from ckpttool.text import some_of
 
@@ -57,7 +59,8 @@ def convert(
 
     `max_shard_size` is in bytes of tensor data. `on_progress` gets the bytes done and the total.
     """
-    origin = find(Path(source), model)
+    refuse_entry(Path(target))
+    origin = find_source(source, model)
     found = origin.read()
     for finding in structural_findings(origin, found):
         if finding.severity == "error":
@@ -78,7 +81,7 @@ def convert(
         cast = Cast(resolve_dtype(dtype or "float32"))
         if dtype:
             checkpoint = cast.weights_of(checkpoint)
-        checkpoint = _adapted(checkpoint, location, keep_previews)
+        checkpoint = adapted(checkpoint, location, keep_previews)
         writer.save(counted(checkpoint, on_progress))
     tensors = sum(len(part.tensors) for part in checkpoint.parts.values())
     return Conversion(
@@ -110,7 +113,7 @@ def _without_optimizers(checkpoint: Checkpoint, origin: Location) -> Checkpoint:
     return checkpoint.with_parts(weights)
 
 
-def _adapted(checkpoint: Checkpoint, location: Location, keep_previews: bool) -> Checkpoint:
+def adapted(checkpoint: Checkpoint, location: Location, keep_previews: bool) -> Checkpoint:
     """The checkpoint as it goes to `location`, with a notice for each thing that will differ there."""
     if checkpoint.omitted:
         log.warning("Left out, as %s cannot hold them: %s.", location.format, _listing(checkpoint.omitted))

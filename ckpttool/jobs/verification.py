@@ -7,6 +7,7 @@ from ckpttool.errors import DamageError
 from ckpttool.health.findings import Finding
 from ckpttool.health.scan import OnProgress
 from ckpttool.health.verification import examine
+from ckpttool.jobs.opening import find_source
 from ckpttool.store.access import AnyPath
 from ckpttool.store.locate import file_destination, find
 from ckpttool.store.location import Location
@@ -31,7 +32,7 @@ class Verification:
 def verify(path: AnyPath, *, model: str | None = None, on_progress: OnProgress | None = None) -> Verification:
     """Read everything and change nothing. Damage is a finding, not an error; a path that leads nowhere is one."""
     try:
-        location = find_damaged(Path(path), model)
+        location = find_source(path, model, find_damaged)
     except DamageError as error:
         return Verification(Path(path), [Finding("error", error)], 0, 0)
     examination = examine(location, on_progress)

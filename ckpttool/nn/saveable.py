@@ -12,7 +12,7 @@ from ckpttool.edit.cast import Cast
 from ckpttool.errors import InputError, concerning
 from ckpttool.formats.dtypes import resolve_dtype
 from ckpttool.nn.weight import Weight
-from ckpttool.store.access import AnyPath, open_checkpoint
+from ckpttool.store.access import AnyPath, read_checkpoint
 from ckpttool.store.locate import file_destination, file_exists
 from ckpttool.store.writer import writing
 from ckpttool.tensor import Tensor
@@ -75,7 +75,7 @@ class Saveable(ABC):
         self._checked_name()
         if not file_exists(Path(path)):
             return LoadReport(found=False)
-        checkpoint = open_checkpoint(path)
+        checkpoint = read_checkpoint(path)
         if not checkpoint.is_lone_part:
             raise InputError(f"{path}: this is a whole model. Open it, and restore the tensors of one of its parts.")
         [part] = checkpoint.parts.values()

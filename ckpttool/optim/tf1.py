@@ -13,7 +13,7 @@ from ckpttool.formats import roles
 from ckpttool.nn.saveable import Saveable
 from ckpttool.optim.keys import EMA, EMA_COUNT, slot_key
 from ckpttool.optim.optimizer import Optimizer
-from ckpttool.store.access import AnyPath, open_checkpoint
+from ckpttool.store.access import AnyPath, read_checkpoint
 from ckpttool.tensor import Tensor, in_memory
 from ckpttool.text import some_of
 
@@ -66,7 +66,7 @@ def restore_tf1(
     `rename` turns a variable's name without the scope into the model's key, such as `conv/W` into `conv/weight`.
     `step` overrides the checkpoint's counters. `seed` is for the weights that the checkpoint lacks.
     """
-    checkpoint = open_checkpoint(path)
+    checkpoint = read_checkpoint(path)
     with concerning(path):
         if not checkpoint.has_one_namespace or not checkpoint.parts:
             raise InputError("this is not a TensorFlow checkpoint. Open it with open_checkpoint.")

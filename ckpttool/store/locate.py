@@ -1,25 +1,32 @@
 """From a path that a user gave to the place of one checkpoint."""
 
+import os
 import sys
 import unicodedata
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeAlias
 
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import InputError
 from ckpttool.formats.detect import Format, detect
 from ckpttool.formats.source import read_only, reading
+from ckpttool.formats.zips import ZipPath
 from ckpttool.store import discovery
 from ckpttool.store.location import Location
 from ckpttool.store.model_folder import ModelFolder
 from ckpttool.store.npz_file import npz_file
 from ckpttool.store.shards import WHOLE, Shards, is_index_name, safetensors_in, sharded_model
 from ckpttool.store.single_files import SafetensorsFile, WeightFile
-from ckpttool.store.site import Site
+from ckpttool.store.site import SIDECAR, Site
 from ckpttool.store.tensorflow_files import tensorflow_checkpoints
 from ckpttool.store.zipped import through_zip
 
+Finder: TypeAlias = Callable[[Path, str | None], Location]
+
 _READ_ONLY_ENDINGS = {".zip": "a zip", ".npz": "an .npz"}
+# A path means something if it exists with one of these: as a lost model, a TensorFlow prefix or the name of shards.
+_IMPLIED_ENDINGS = ("", SIDECAR, ".index", ".index.json")
 
 
 def _model_folders(path: Path) -> list[Location]:
@@ -56,6 +63,8 @@ A new format is a `Location`, its finder, and a line here.
 
 def find_all(path: Path, model: str | None = None) -> list[Location]:
     """The checkpoints that `path` may mean: at least one. `model` is a name, or name and family."""
+    if split_reference(path):
+        raise unchangeable(path)
     with reading(path):
         path = through_zip(path)
         found = next(filter(None, (finder(path) for finder in FINDERS)), None)
@@ -71,6 +80,22 @@ def find(path: Path, model: str | None = None) -> Location:
             f"{path}: the folder holds several models. Pick one with --model: {_choices([location, *others])}."
         )
     return location
+
+
+def split_reference(path: Path) -> tuple[Path, str] | None:
+    """The PATH and the REF of `PATH@REF`. None for a plain path, such as one that exists with an @ in its name."""
+    text = str(path)
+    splits = [(Path(text[:at]), text[at + 1 :]) for at in reversed(range(len(text) - 1)) if text[at] == "@"]
+    if not splits or _means_something(path):
+        return None
+    return next(((base, ref) for base, ref in splits if _means_something(base)), None)
+
+
+def unchangeable(entry: Path) -> InputError:
+    return InputError(
+        f"{entry}: PATH@REF names an entry of a model's history, which can only be read. "
+        "Write to another path (--output), or bring the entry back with `ckpt restore PATH REF` and give PATH alone."
+    )
 
 
 def full_name(location: Location) -> str:
@@ -119,6 +144,11 @@ def file_destination(path: Path, to: Format | None = None) -> Location:
 def file_exists(path: Path) -> bool:
     """True also for a file whose save is committed but not yet finished."""
     return path.exists() or bool(WeightFile.at(path).files() or sharded_model(path))
+
+
+def _means_something(path: Path) -> bool:
+    with reading(path):
+        return any(os.path.lexists(f"{path}{end}") for end in _IMPLIED_ENDINGS) or bool(ZipPath(path).archive_path())
 
 
 def _is_safetensors(path: Path, to: Format | None) -> bool:

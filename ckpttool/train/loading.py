@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from ckpttool.checkpoint import Checkpoint
@@ -11,8 +10,6 @@ from ckpttool.errors import DamageError, concerning
 from ckpttool.families.family import Family
 from ckpttool.families.inference import infer_options
 from ckpttool.families.registry import AnyFamily, known_family
-from ckpttool.store.access import AnyPath
-from ckpttool.store.locate import find
 from ckpttool.store.location import STATE, Location
 from ckpttool.tensor import in_memory
 from ckpttool.train.restore import restore
@@ -20,9 +17,7 @@ from ckpttool.train.restore import restore
 log = logging.getLogger(__name__)
 
 
-def load_model(path: AnyPath, *, model: str | None = None, family: AnyFamily | None = None) -> Family:
-    """A stored model with its weights, to compute with. It needs no optimizer state, but takes any averages."""
-    location = find(Path(path), model)
+def model_at(location: Location, family: AnyFamily | None) -> Family:
     restored = restore(read_stored(location), location, options={}, family=family, may_lack=["optimizer"])
     for holder in restored.model.parts.values():
         for weight in holder.weights_by_key.values():

@@ -1,0 +1,28 @@
+"""From a path that is only read to what it holds. Here `PATH@REF` names an entry of a model's history."""
+
+from pathlib import Path
+
+from ckpttool.checkpoint import Checkpoint
+from ckpttool.families.family import Family
+from ckpttool.families.registry import AnyFamily
+from ckpttool.jobs.soundness import is_healthy
+from ckpttool.store.access import AnyPath
+from ckpttool.store.locate import Finder, find
+from ckpttool.store.location import Location
+from ckpttool.store.references import referenced
+from ckpttool.train.loading import model_at
+
+
+def find_source(path: AnyPath, model: str | None = None, find_plain: Finder = find) -> Location:
+    """Where to read `path`. What is to be changed in place is found by `find`, which refuses an entry."""
+    return referenced(Path(path), model, is_healthy) or find_plain(Path(path), model)
+
+
+def open_checkpoint(path: AnyPath, *, model: str | None = None) -> Checkpoint:
+    """Read the structure of a checkpoint in any format that ckpt reads. Tensor data stays on disk."""
+    return find_source(path, model).read().whole()
+
+
+def load_model(path: AnyPath, *, model: str | None = None, family: AnyFamily | None = None) -> Family:
+    """A stored model with its weights, to compute with. It needs no optimizer state, but takes any averages."""
+    return model_at(find_source(path, model), family)
