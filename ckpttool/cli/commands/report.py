@@ -1,0 +1,35 @@
+"""`ckpt report`"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+from rich.filesize import decimal
+
+from ckpttool.cli.command import PATH, Command, force_option, model_option
+from ckpttool.cli.terminal import say
+from ckpttool.cli.views.progress import byte_progress
+from ckpttool.health.findings import tally
+from ckpttool.jobs.reporting import write_report
+
+
+@click.command("report", cls=Command)
+@click.argument("path", type=PATH)
+@click.option("--output", type=PATH, metavar="FILE.html", required=True, help="Where to write the page.")
+@model_option
+@click.option("--previews", is_flag=True, help="Show the training pictures that the model has stored.")
+@force_option
+def command(path: Path, output: Path, **choices: Any) -> None:
+    """Write one HTML page about a checkpoint, to post when asking for help.
+
+    It has the findings, loss curves, parts, weight histograms, options and history, of a damaged model too.
+    It needs no network, names none of your folders, and shows no training pictures without --previews.
+
+    \b
+    Examples:
+      ckpt report workspace/model --output report.html
+      ckpt report model.safetensors --output report.html --force
+    """
+    with byte_progress("Reading") as on_progress:
+        done = write_report(path, output, on_progress=on_progress, **choices)
+    say(f"Wrote {done.path} ({decimal(done.nbytes)}). It shows {tally(done.findings) or 'a healthy checkpoint'}.")

@@ -1,0 +1,93 @@
+"""Writing the page about a checkpoint."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ckpttool.checkpoint import Checkpoint
+from ckpttool.errors import DamageError, InputError
+from ckpttool.formats.source import reading
+from ckpttool.health.findings import Finding
+from ckpttool.health.verification import examine
+from ckpttool.jobs.inspection import optimizer_summary
+from ckpttool.jobs.progress import OnProgress
+from ckpttool.jobs.snapshots import history
+from ckpttool.jobs.verification import find_damaged
+from ckpttool.report.histograms import SHOWN_PARTS, weight_values
+from ckpttool.report.page import Subject, render
+from ckpttool.report.pictures import preview_strips
+from ckpttool.store.access import AnyPath
+from ckpttool.store.locate import find
+from ckpttool.store.location import Location
+from ckpttool.store.plain_file import write_whole
+
+_ENDINGS = (".html", ".htm")
+
+
+@dataclass(frozen=True)
+class Report:
+    path: Path
+    nbytes: int
+    findings: list[Finding]
+
+
+def write_report(
+    path: AnyPath,
+    output: AnyPath,
+    *,
+    model: str | None = None,
+    previews: bool = False,
+    force: bool = False,
+    on_progress: OnProgress | None = None,
+) -> Report:
+    """Write one self-contained HTML page, of a damaged model too. `previews` adds its stored training pictures."""
+    path, output = Path(path), Path(output)
+    _check_output(output, path, force)
+    try:
+        location = find_damaged(path, model)
+    except DamageError as error:
+        subject = Subject(path, None, Checkpoint({}), [Finding("error", error)])
+    else:
+        subject = replace(_subject(location, previews, on_progress), history=history(path, model=model))
+    page = render(subject).encode()
+    write_whole(output, page)
+    return Report(output, len(page), subject.findings)
+
+
+def _subject(location: Location, previews: bool, on_progress: OnProgress | None) -> Subject:
+    examination = examine(location, on_progress)
+    checkpoint, scans, summary = examination.checkpoint, examination.scans, examination.summary
+    if checkpoint.iteration is None and not checkpoint.options:
+        checkpoint = replace(checkpoint, iteration=summary.iteration, options=summary.options)
+    parts = list(checkpoint.parts.values())[:SHOWN_PARTS]
+    return Subject(
+        location.path,
+        location.format,
+        checkpoint,
+        examination.findings,
+        non_finite={part.name: sum(scan.non_finite for scan in scans[part.name].values()) for part in parts},
+        optimizers={part.name: optimizer_summary(checkpoint, part) for part in parts if part.role == "optimizer"},
+        weights=weight_values([part for part in parts if part.role == "weights"], scans, on_progress),
+        pictures=preview_strips(checkpoint.previews) if previews else [],
+    )
+
+
+def _check_output(output: Path, source: Path, force: bool) -> None:
+    """No file that a model needs by name has a page's ending, and any other is known by its content."""
+    with reading(output):
+        if output.suffix.lower() not in _ENDINGS or output.is_dir():
+            raise InputError(f"{output}: the report is a web page. Give a file name that ends in .html.")
+        if not output.parent.is_dir():
+            raise InputError(f"{output}: there is no folder {output.parent}. Make it, or choose another destination.")
+        if not output.exists():
+            return
+        if (source.exists() and output.samefile(source)) or _is_checkpoint(output):
+            raise InputError(f"{output}: this is a checkpoint, which a report never replaces. Choose another name.")
+    if not force:
+        raise InputError(f"{output}: already exists. Choose another destination, or replace it with --force.")
+
+
+def _is_checkpoint(path: Path) -> bool:
+    with suppress(InputError):
+        return bool(find(path))
+    return False

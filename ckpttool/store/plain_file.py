@@ -1,0 +1,18 @@
+"""Writing one file that is no checkpoint, whole or not at all."""
+
+import secrets
+from pathlib import Path
+
+from ckpttool.store import disk
+from ckpttool.store.staging import content_of, write_durably
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """A link at `path` is replaced, and what it led to stays as it is."""
+    draft = path.with_name(f".ckpt-{secrets.token_hex(4)}.tmp")
+    try:
+        write_durably(draft, content_of(data))
+        disk.replace(draft, path)
+    finally:
+        disk.remove(draft)
+    disk.sync_folder(path.parent)
