@@ -9,11 +9,12 @@ from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.errors import DamageError
 from ckpttool.formats.detect import Format
 from ckpttool.health.findings import Finding, structural_findings
+from ckpttool.jobs.opening import find_source
 from ckpttool.optim.keys import EMA, parse_slot_key, rules_for
-from ckpttool.store import history
 from ckpttool.store.access import AnyPath
+from ckpttool.store.catalog import Entry, entries_of
 from ckpttool.store.discovery import split_stem
-from ckpttool.store.locate import find, find_all, full_name
+from ckpttool.store.locate import find_all, full_name, split_reference
 from ckpttool.store.location import Location
 from ckpttool.store.model_folder import ModelFolder
 from ckpttool.tensor import Tensor
@@ -29,10 +30,8 @@ class Inspection:
     format: Format
     checkpoint: Checkpoint
     findings: list[Finding]
-    kept: list[Path]
-    """Earlier states that ckpt has kept."""
-    backups: list[Path]
-    """DeepFaceLab's autobackups."""
+    history: list[Entry]
+    """Snapshots, kept saves and DeepFaceLab's autobackups, newest first."""
 
     @property
     def is_damaged(self) -> bool:
@@ -60,16 +59,15 @@ class OptimizerSummary:
 
 def inspect(path: AnyPath, *, model: str | None = None) -> Inspection:
     """All that can be told without reading tensor data, of a damaged model too."""
-    location = find(Path(path), model)
+    location = find_source(path, model)
     reading = location.read()
     findings = structural_findings(location, reading)
-    kept = history.entries(location.site)
-    return Inspection(location.path, location.format, reading.checkpoint, findings, kept, location.backups())
+    return Inspection(location.path, location.format, reading.checkpoint, findings, entries_of(location))
 
 
 def several_models(path: AnyPath, *, model: str | None = None) -> list[ListedModel]:
     """The models that `path` and `model` may mean, if there is more than one."""
-    locations = find_all(Path(path), model)
+    locations = [] if split_reference(Path(path)) else find_all(Path(path), model)
     return list(map(_listed, locations)) if len(locations) > 1 else []
 
 

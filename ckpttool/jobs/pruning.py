@@ -69,7 +69,7 @@ def _rules(entries: list[Entry], last: int, every: int | None, best: int) -> Ite
 def _first_of_each_span(entries: list[Entry], span: int) -> list[Entry]:
     """The first and not the last, so that training on never displaces an entry that an earlier prune kept."""
     firsts: dict[int, Entry] = {}
-    for entry in sorted(entries[::-1], key=lambda entry: entry.iteration or 0):
+    for entry in sorted(entries, key=lambda entry: (entry.iteration or 0, entry.time)):
         if entry.iteration is not None:
             firsts.setdefault(entry.iteration // span, entry)
     return list(firsts.values())

@@ -14,7 +14,7 @@ from ckpttool.health.scan import OnProgress
 from ckpttool.health.verification import findings_of
 from ckpttool.jobs.verification import find_damaged
 from ckpttool.store.access import AnyPath
-from ckpttool.store.model_folder import ModelFolder, ModelFolderWithTemporaries
+from ckpttool.store.model_folder import with_temporaries
 from ckpttool.store.writer import writing
 
 
@@ -53,7 +53,7 @@ def repair(
         return Repair(plan, plan.findings)
     if (owner := owner_of(location)) is not location:
         raise InputError(f"{path}: this is one part of a model. Repair the whole: `{command_line('repair', owner)}`.")
-    target = ModelFolderWithTemporaries(location.site) if type(location) is ModelFolder else location
+    target = with_temporaries(location)
     if not apply:
         on_plan(plan := plan_repair(location, options or {}, on_progress))
         return Repair(plan, plan.findings)

@@ -81,7 +81,7 @@ def _replace_files(site: Site, manifest: Manifest) -> None:
 def _still_to_remove(site: Site, manifest: Manifest) -> list[str]:
     """Leaves out a file that another program has written since."""
     unreplaced = {suffix: old for suffix, old in manifest.before.items() if suffix not in manifest.files}
-    return [suffix for suffix, old in unreplaced.items() if fingerprint(site.path(suffix)) == old]
+    return [suffix for suffix, old in unreplaced.items() if old and fingerprint(site.path(suffix)) == old]
 
 
 def _change_history(site: Site, manifest: Manifest) -> None:

@@ -72,6 +72,12 @@ def remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
+def require_writable(folder: Path) -> None:
+    """Fail now rather than after the commit point, where only the sidecar could be written."""
+    if not os.access(folder, os.W_OK):
+        raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+
+
 def require_space(folder: Path, nbytes: int) -> None:
     """Fail now rather than after minutes of writing. Some mounts give no figures, or only zeros."""
     try:

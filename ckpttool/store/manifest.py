@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -10,8 +11,8 @@ from ckpttool.errors import DamageError, InputError
 from ckpttool.formats.source import Source, reading
 from ckpttool.store import disk
 from ckpttool.store.entry_ids import NAME
-from ckpttool.store.site import Site
-from ckpttool.store.staging import Receipt, content_of, read_receipts, write_durably
+from ckpttool.store.site import Site, require_plain_names
+from ckpttool.store.staging import MALFORMED, Receipt, content_of, read_receipts, write_durably
 
 _VERSION = 1
 _FINGERPRINT_BYTES = 1 << 16
@@ -64,15 +65,19 @@ def read_manifest(site: Site) -> Manifest | None:
         except (FileNotFoundError, NotADirectoryError):
             return None
     try:
-        fields = json.loads(data)
-        if fields["version"] > _VERSION:
-            raise InputError(f"{path}: a later ckpt was interrupted while it saved here. Upgrade ckpt.")
-        files, before, adds = read_receipts(fields["files"]), dict(**fields["before"]), dict(**fields["adds"])
-        if not all(map(NAME.fullmatch, adds)) or not {*adds.values()} <= {site.staging.name, site.keeping.name}:
-            raise ValueError(adds)
-        return Manifest(str(fields["stem"]), files, before, adds, list(map(str, fields["drops"])))
-    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+        if (fields := json.loads(data))["version"] <= _VERSION:
+            return _manifest_of(fields, site)
+    except MALFORMED as error:
         raise interrupted_and_damaged(path, "malformed") from error
+    raise InputError(f"{path}: a later ckpt was interrupted while it saved here. Upgrade ckpt.")
+
+
+def _manifest_of(fields: Any, site: Site) -> Manifest:
+    stem, before, adds = str(fields["stem"]), dict(**fields["before"]), dict(**fields["adds"])
+    require_plain_names(stem, before)
+    if not all(map(NAME.fullmatch, adds)) or not {*adds.values()} <= {site.staging.name, site.keeping.name}:
+        raise ValueError(adds)
+    return Manifest(stem, read_receipts(fields["files"], stem), before, adds, list(map(str, fields["drops"])))
 
 
 def interrupted_and_damaged(path: Path, code: str) -> DamageError:

@@ -1,6 +1,7 @@
 """A model as DeepFaceLab keeps it: several files, flat in a folder that it may share with others."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -70,7 +71,7 @@ class ModelFolder(Location):
         path = current_path(self.site, DATA)
         if path is None:
             cause = "the file is missing, and with it the model's options and iteration"
-            remedy = "Restore it from a backup before DeepFaceLab runs, which would overwrite the weights."
+            remedy = "Run `ckpt repair` on the model before DeepFaceLab, which would overwrite the weights."
             raise DamageError(self.site.path(DATA), "missing-state", cause, remedy)
         state = data_dat.read_state(Source.at(path))
         inherited = {key: value for key, value in self._default_options().items() if key not in state.options}
@@ -88,7 +89,7 @@ class ModelFolder(Location):
         """What DeepFaceLab wrote but did not get to rename, by the part, or `STATE`, that it was to become."""
         files = discovery.visible_files(self.site.folder)
         targets = {name.removesuffix(TEMPORARY): path for name, path in files.items() if name.endswith(TEMPORARY)}
-        names = discovery.group_by_model([*files, *targets]).get(self.site.stem, {}) | {STATE: self.site.stem + DATA}
+        names = self._own([*files, *targets]) | {STATE: self.site.stem + DATA}
         return {part: targets[name] for part, name in names.items() if name in targets}
 
     def contents(self, checkpoint: Checkpoint) -> dict[str, Content]:
@@ -107,7 +108,12 @@ class ModelFolder(Location):
 
     def _part_files(self) -> dict[str, Path]:
         files = discovery.visible_files(self.site.folder)
-        return {part: files[name] for part, name in discovery.group_by_model(files).get(self.site.stem, {}).items()}
+        return {part: files[name] for part, name in self._own(files).items()}
+
+    def _own(self, names: Iterable[str]) -> dict[str, str]:
+        """By part. A user's own part names are told by the model's `data.dat`, which may be lost."""
+        stem = self.site.stem
+        return discovery.group_by_model([*names, stem + DATA] if stem else [*names]).get(stem, {})
 
     def _default_options(self) -> dict[str, Any]:
         """DeepFaceLab takes an option that a model lacks from the model last created in the folder."""
@@ -125,3 +131,11 @@ class ModelFolderWithTemporaries(ModelFolder):
     def files(self) -> dict[str, Path]:
         paths = self.temporaries().values()
         return {path.name.removeprefix(self.site.stem): path for path in paths} | super().files()
+
+
+def with_temporaries(location: Location) -> Location:
+    return ModelFolderWithTemporaries(location.site) if type(location) is ModelFolder else location
+
+
+def with_temporaries(location: Location) -> Location:
+    return ModelFolderWithTemporaries(location.site) if isinstance(location, ModelFolder) else location

@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.store import disk
-from ckpttool.store.staging import Receipt, content_of, read_receipts, write_durably
+from ckpttool.store.staging import MALFORMED, Receipt, content_of, read_receipts, write_durably
 
 _NAME = "entry.json"
 _VERSION = 1
@@ -52,7 +53,7 @@ def write_record(folder: Path, record: Record) -> None:
 
 def read_record(folder: Path) -> Record | None:
     """None if the record is gone, damaged or from a later ckpt. The entry's files may still be sound."""
-    try:
+    with suppress(OSError, *MALFORMED):
         match json.loads((folder / _NAME).read_bytes()):
             case {
                 "version": int(version),
@@ -62,11 +63,9 @@ def read_record(folder: Path) -> Record | None:
                 "progress": {"iteration": int() | None as iteration, "loss": float() | None as loss},
                 "label": str() | None as label,
                 "time": str(time),
-            } if version <= _VERSION and Path(stem).name == stem:
+            } if version <= _VERSION:
                 kept = datetime.fromisoformat(time).astimezone(UTC)
-                return Record(reason, stem, read_receipts(files), Progress(iteration, _finite(loss)), label, kept)
-    except (OSError, ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
-        pass
+                return Record(reason, stem, read_receipts(files, stem), Progress(iteration, _finite(loss)), label, kept)
     return None
 
 

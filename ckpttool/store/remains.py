@@ -5,6 +5,7 @@ from pathlib import Path
 from ckpttool.errors import InputError
 from ckpttool.formats.source import reading
 from ckpttool.store import discovery, history
+from ckpttool.store.catalog import entries_of
 from ckpttool.store.locate import find, find_all
 from ckpttool.store.location import Location
 from ckpttool.store.manifest import is_published
@@ -54,7 +55,12 @@ def _of_file(path: Path) -> list[Location]:
         kinds.append(SafetensorsFile.at(path))
     if path.suffix == WHOLE or is_index_name(path):
         kinds.append(Shards.named(path))
-    return list(filter(_has_history, kinds))
+    # A file that was split into shards in place has two histories, and the later one can undo the last command.
+    return sorted(filter(_has_history, kinds), key=_last_kept, reverse=True)
+
+
+def _last_kept(location: Location) -> float:
+    return max((entry.time.timestamp() for entry in entries_of(location)), default=0)
 
 
 def _has_history(location: Location) -> bool:

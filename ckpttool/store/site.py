@@ -1,5 +1,6 @@
 """Where one checkpoint's files stand."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -56,3 +57,9 @@ class Site:
 
     def is_same(self, other: "Site") -> bool:
         return self.stem == other.stem and self.folder.resolve() == other.folder.resolve()
+
+
+def require_plain_names(stem: str, suffixes: Iterable[str]) -> None:
+    """Refuse names from a file that would lead out of their folder."""
+    for suffix in (SIDECAR, *suffixes):
+        Site(Path(), stem).path(suffix)

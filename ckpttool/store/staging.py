@@ -10,13 +10,17 @@ from typing import Any, BinaryIO, TypeAlias
 
 import xxhash
 
+from ckpttool.errors import InputError
 from ckpttool.formats.sink import Sink
 from ckpttool.formats.source import Source
 from ckpttool.store import disk
-from ckpttool.store.site import Site
+from ckpttool.store.site import Site, require_plain_names
 from ckpttool.tensor import raw_bytes
 
 Content: TypeAlias = Callable[[Sink], None]
+
+MALFORMED = (InputError, ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
+"""What comes of taking apart a manifest or a record that is none."""
 
 _SYNC_BYTES = 16 << 20
 
@@ -41,7 +45,8 @@ class Receipt:
         return digest.hexdigest() == self.digest
 
 
-def read_receipts(fields: Any) -> dict[str, Receipt]:
+def read_receipts(fields: Any, stem: str) -> dict[str, Receipt]:
+    require_plain_names(stem, fields)
     return {suffix: Receipt(int(each["size"]), int(each["head"]), each["digest"]) for suffix, each in fields.items()}
 
 

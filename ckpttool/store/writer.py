@@ -144,6 +144,7 @@ def exclusively(location: Location, *, salvage: bool = False) -> Iterator[None]:
     with ExitStack() as stack:
         try:
             stack.enter_context(locked(location.site))
+            disk.require_writable(location.site.folder)
             recover(location.site, salvage=salvage)
         except OSError as error:
             raise _unwritable(location, error) from error

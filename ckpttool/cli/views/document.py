@@ -30,7 +30,7 @@ def inspection_document(
         "parameters": checkpoint.parameters,
         "loss_history": {"rows": len(history), "last": history.values[-1].tolist() if len(history) else None},
         "metadata": checkpoint.metadata,
-        "backups": [*inspection.kept, *inspection.backups],
+        "backups": [entry.path for entry in inspection.history],
         "findings": list(map(_finding, inspection.findings)),
         "parts": [_part(checkpoint, part, pattern, with_statistics) for part in checkpoint.parts.values()],
         "omitted": list(map(asdict, checkpoint.omitted)),

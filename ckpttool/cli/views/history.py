@@ -1,5 +1,6 @@
 """The entries of a model's history."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ckpttool.cli.terminal import text
-from ckpttool.store.catalog import Entry
+from ckpttool.store.catalog import AUTOBACKUP, Entry
 
 
 def entry_table(entries: Sequence[Entry], fates: Mapping[str, Text] | None = None) -> Table:
@@ -36,11 +37,12 @@ def entry_table(entries: Sequence[Entry], fates: Mapping[str, Text] | None = Non
 
 
 def recent_entries(entries: Sequence[Entry], shown: int = 3) -> Group:
-    """The newest few, as a section of `ckpt inspect`."""
-    if not entries:
-        return Group(Text.assemble(("History  ", "bold"), "none"))
-    rest = [Text(f"and {len(entries) - shown:,} more in `ckpt log`", "dim")] if entries[shown:] else []
-    return Group(Text("History", "bold"), entry_table(entries[:shown]), *rest)
+    """The count and the newest few, as a section of `ckpt inspect`."""
+    makers = Counter("by DeepFaceLab" if entry.reason == AUTOBACKUP else "kept by ckpt" for entry in entries)
+    counts = ", ".join(f"{count:,} {maker}" for maker, count in makers.items())
+    hint = "; `ckpt log` lists all" if entries[shown:] else ""
+    heading = Text.assemble(("History  ", "bold"), counts or "none", (hint, "dim"))
+    return Group(heading, entry_table(entries[:shown])) if entries else Group(heading)
 
 
 def entry_document(entry: Entry) -> dict[str, Any]:

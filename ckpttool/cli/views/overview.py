@@ -13,6 +13,7 @@ from rich.text import Text
 from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.cli.terminal import text
 from ckpttool.cli.views.chart import Curve
+from ckpttool.cli.views.history import recent_entries
 from ckpttool.families.registry import loss_names
 from ckpttool.jobs.inspection import Inspection, ListedModel, optimizer_summary
 from ckpttool.text import some_of
@@ -34,8 +35,8 @@ def overview(inspection: Inspection) -> Group:
         for title, values in (("Options", checkpoint.options), ("Metadata", checkpoint.metadata))
         if values
     ]
-    if checkpoint.family:
-        sections.append(_backups(inspection))
+    if checkpoint.family or inspection.history:
+        sections.append(recent_entries(inspection.history))
     return Group(*_spaced(sections))
 
 
@@ -104,12 +105,6 @@ def _settings(title: str, values: dict[str, Any]) -> Group:
 
     entries = [entry(key, value) for key, value in values.items()]
     return Group(Text(title, "bold"), Columns(entries, padding=(0, 3), column_first=True))
-
-
-def _backups(inspection: Inspection) -> Text:
-    counts = {"kept by ckpt": len(inspection.kept), "by DeepFaceLab": len(inspection.backups)}
-    found = ", ".join(f"{count} {maker}" for maker, count in counts.items() if count)
-    return Text.assemble(("Backups  ", "bold"), found or "none")
 
 
 def _table(*headings: str) -> Table:
