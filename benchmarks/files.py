@@ -13,7 +13,7 @@ MAKE_MODEL = """
 import dataclasses, sys, numpy as np, ckpttool
 from ckpttool.table import Table
 rng = np.random.default_rng(0)
-model = ckpttool.init("saehd", sys.argv[1] + "-fresh")
+model = ckpttool.init("saehd", sys.argv[1] + "-fresh", options=dict(pair.split("=") for pair in sys.argv[2:]))
 model = model.map(lambda part, key, tensor: tensor.map(lambda chunk: rng.random(chunk.size).astype(chunk.dtype)))
 history = Table(rng.random((200_000, 2)))
 ckpttool.save_checkpoint(dataclasses.replace(model, iteration=len(history), loss_history=history), sys.argv[1])

@@ -7,6 +7,7 @@ import numpy as np
 from ckpttool import Checkpoint, Part, Tensor, open_checkpoint
 from ckpttool.jobs.snapshots import history
 from ckpttool.table import Table
+from tests.helpers import tree
 
 
 def version(iteration, parts=("encoder", "inter"), loss=0.5):
@@ -52,3 +53,14 @@ def deepfacelab_saves(folder, iteration, **how):
     folder.mkdir(parents=True, exist_ok=True)
     list(deepfacelab_steps(folder, iteration, **how))
     return folder
+
+
+def live_files(folder):
+    """All under a folder but what ckpt keeps for itself."""
+    return {path: data for path, data in tree(folder).items() if data is not False and "_ckpt/" not in path.as_posix()}
+
+
+def spoil(folder):
+    """Zero the first file of weights in a folder, as a power cut does."""
+    path = min([*folder.glob("*.npy"), *folder.glob("*.safetensors")])
+    path.write_bytes(bytes(path.stat().st_size))

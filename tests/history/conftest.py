@@ -1,0 +1,36 @@
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from ckpttool.store.locate import destination
+from ckpttool.store.writer import writing
+from tests.history.models import version
+
+
+@dataclass(frozen=True)
+class Place:
+    path: Path
+    shard_bytes: int | None = None
+
+    def save(self, iteration, **how):
+        """Keeps nothing, like another program's save."""
+        checkpoint = version(iteration, **how)
+        location = destination(self.path, checkpoint, max_shard_size=self.shard_bytes)
+        with writing(location, overwrite=True, keep=False) as writer:
+            writer.save(checkpoint)
+
+
+@pytest.fixture(params=["folder", "safetensors", "shards"])
+def place(request, tmp_path):
+    """A model at iteration 1, in each form that has a history."""
+    name = {"folder": "model", "safetensors": "m.safetensors", "shards": "m.safetensors.index.json"}[request.param]
+    place = Place(tmp_path / name, 12 if request.param == "shards" else None)
+    place.save(1)
+    return place
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (place := Place(tmp_path / "model")).save(1)
+    return place

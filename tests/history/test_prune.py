@@ -1,0 +1,73 @@
+import pytest
+
+from ckpttool.jobs.snapshots import history, snapshot
+from tests.helpers import tree
+from tests.history.models import deepfacelab_saves, listed, live_files, spoil
+
+LOSSES = {50: 0.9, 120: 0.2, 180: 0.6, 210: 0.3, 260: 0.5, 290: 0.4}
+
+
+def fill(place):
+    for iteration, loss in LOSSES.items():
+        place.save(iteration, loss=loss)
+        snapshot(place.path, label="mine" if iteration == 180 else None)
+
+
+def iterations(path):
+    return [entry.iteration for entry in reversed(history(path))]
+
+
+@pytest.mark.parametrize(
+    ("flags", "kept"),
+    [
+        ("", [180, 290]),
+        ("--keep-last 2", [180, 260, 290]),
+        ("--keep-best 2", [120, 180, 210, 290]),
+        ("--keep-every 100", [50, 120, 180, 210, 290]),
+        ("--keep-last 2 --keep-best 1 --keep-every 1000", [50, 120, 180, 260, 290]),
+    ],
+)
+def test_the_union_of_the_rules_stays(ckpt, folder, flags, kept):
+    fill(folder)
+    ckpt("prune", folder.path, *flags.split(), "--apply")
+    assert iterations(folder.path) == kept
+    assert "Nothing to drop" in ckpt("prune", folder.path, *flags.split(), "--apply").out
+
+
+def test_the_plan_changes_nothing_and_apply_only_the_history(ckpt, place, tmp_path):
+    fill(place)
+    before, live = tree(tmp_path), live_files(tmp_path)
+    plan = ckpt("prune", place.path, "--keep-last", 2).out
+    assert "would drop 3 entries" in plan
+    assert max(map(len, plan.splitlines())) <= 80
+    assert tree(tmp_path) == before
+    assert "Dropped 3 entries" in ckpt("prune", place.path, "--keep-last", 2, "--apply").out
+    assert live_files(tmp_path) == live
+    assert len(list(tmp_path.rglob("history/*"))) == 3
+
+
+def test_the_newest_healthy_entry_stays_and_no_id_is_used_twice(ckpt, folder):
+    snapshot(folder.path)
+    spoil(snapshot(folder.path).path)
+    ckpt("prune", folder.path, "--apply")
+    assert listed(folder.path) == [("s1", "snapshot", 1)]
+    assert snapshot(folder.path).id == "s3"
+
+
+def test_all_stay_where_none_is_healthy(ckpt, folder):
+    for _ in range(2):
+        spoil(snapshot(folder.path).path)
+    assert "Nothing to drop" in ckpt("prune", folder.path, "--apply").out
+
+
+def test_autobackups_are_never_touched(ckpt, folder):
+    backup = deepfacelab_saves(folder.path / "a_Fork_autobackups/01", 7)
+    before = tree(backup)
+    fill(folder)
+    ckpt("prune", folder.path, "--apply")
+    assert tree(backup) == before
+
+
+@pytest.mark.parametrize("flags", ["--keep-last -1", "--keep-every 0", "--keep-best many"])
+def test_a_rule_that_makes_no_sense(ckpt, folder, flags):
+    assert "Invalid value" in ckpt("prune", folder.path, *flags.split(), code=2).err
