@@ -147,11 +147,11 @@ def exclusively(location: Location, *, salvage: bool = False) -> Iterator[None]:
             disk.require_writable(location.site.folder)
             recover(location.site, salvage=salvage)
         except OSError as error:
-            raise _unwritable(location, error) from error
+            raise unwritable(location.path, error) from error
         yield
 
 
-def _unwritable(location: Location, error: OSError) -> CkptError:
+def unwritable(path: Path, error: OSError) -> CkptError:
     if error.errno in OUT_OF_SPACE:
-        return WorkError(f"{location.path}: cannot be written ({error.strerror}). Free some space, then try again.")
-    return InputError(f"{location.path}: cannot be written ({error.strerror}). Choose a place that you may write to.")
+        return WorkError(f"{path}: cannot be written ({error.strerror}). Free some space, then try again.")
+    return InputError(f"{path}: cannot be written ({error.strerror}). Choose a place that you may write to.")
