@@ -5,6 +5,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from os import PathLike
 
+_ASK_VERIFY = "Run `ckpt verify` on the model to see all that is wrong, and `ckpt repair` to get it back."
+_COPY_AGAIN = "Put back a backup, or copy it again from where it came."
+
 
 class CkptError(Exception):
     """Base of ckpt's errors."""
@@ -19,22 +22,25 @@ class WorkError(CkptError):
 
 
 class DamageError(InputError):
-    """Something is wrong with a stored file. `code` names the kind of damage, for programs."""
+    """Something is wrong with a stored file. `code` names the kind of damage, for programs.
+
+    Without a remedy of its own, the message points to `verify` and `repair`, and `remedy` is what is left after those.
+    """
 
     def __init__(
         self,
         path: str | PathLike[str],
         code: str,
         cause: str,
-        remedy: str = "Restore it from a backup, or copy it again from where it came.",
+        remedy: str | None = None,
         *,
         tensor: str | None = None,
     ) -> None:
-        super().__init__(f"{path}: {cause}. {remedy}")
+        super().__init__(f"{path}: {cause}. {remedy or _ASK_VERIFY}")
         self.path = path
         self.code = code
         self.cause = cause
-        self.remedy = remedy
+        self.remedy = remedy or _COPY_AGAIN
         self.tensor = tensor
 
     def with_remedy(self, remedy: str) -> "DamageError":

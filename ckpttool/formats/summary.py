@@ -33,7 +33,7 @@ def read_summary(source: Source) -> Summary:
         if heading := _HEADING.fullmatch(line):
             section = heading[1]
         elif entry := _ENTRY.fullmatch(line):
-            key, value = entry[1], _literal(entry[2].strip())
+            key, value = entry[1], literal(entry[2].strip())
             if key == "Current iteration" and type(value) is int and 0 <= value < 2**63:
                 iteration = value
             elif section == "Model Options" and line.isascii():
@@ -41,7 +41,7 @@ def read_summary(source: Source) -> Summary:
     return Summary(iteration, options)
 
 
-def _literal(text: str) -> Any:
+def literal(text: str) -> Any:
     """The number, boolean or container that printed as `text`, or else the text."""
     try:
         value = ast.literal_eval(text[:_LITERAL_CHARACTERS]) if re.match(r"[-\d\[{(]|True|False|None", text) else text

@@ -2,68 +2,109 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ckpttool.checkpoint import Checkpoint, Part
-from ckpttool.errors import InputError
-from ckpttool.health.copies import Copy, copies_of
+from ckpttool.errors import DamageError, InputError
+from ckpttool.health.findings import Finding
+from ckpttool.health.remedies import furthest_first
 from ckpttool.health.scan import OnProgress
 from ckpttool.health.verification import Examination, examine
-from ckpttool.store.location import Location
+from ckpttool.store.catalog import Entry
+from ckpttool.store.location import STATE
+from ckpttool.store.record import read_record
+from ckpttool.tensor import Shape
+
+
+@dataclass(frozen=True)
+class Donor:
+    entry: Entry
+    examination: Examination
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.examination.checkpoint
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether a model could go back to this copy. Only an optimizer may be missing from it."""
+        return not any(finding.is_damage or finding.is_missing_network for finding in self.examination.findings)
+
+    def is_sound(self, part: str) -> bool:
+        return self.examination.is_sound(part)
+
+    def __str__(self) -> str:
+        return f"the copy {self.entry.id}"
 
 
 class Donors:
+    """ckpt's history and DeepFaceLab's autobackups. Each is read at most once, and only if it is asked for."""
+
     def __init__(self, live: Examination, on_progress: OnProgress | None) -> None:
         self._live = live
         self._on_progress = on_progress
-        self._examined: dict[Location, Examination] = {}
+        self._read: dict[str, Donor] = {}
 
-    def twins(self, iteration: int | None) -> Iterator[Examination]:
-        """Copies of the very save that is live: at its iteration, and alike in each network that both have whole."""
-        for copy in self._verified([copy for copy in self._copies if copy.iteration == iteration]):
-            shared = [part.name for part in _networks(self._live) if copy.is_sound(part.name)]
-            if shared and all(_digests(copy, name) == _digests(self._live, name) for name in shared):
+    def twins(self, iteration: int | None, part: str) -> Iterator[Donor]:
+        """Sound sources of a part from the very save that is live: alike in each network that both have whole."""
+        for copy in self._verified([entry for entry in self._entries if entry.iteration == iteration]):
+            shared = [network.name for network in _networks(self._live) if copy.is_sound(network.name)]
+            is_alike = all(copy.examination.digests(name) == self._live.digests(name) for name in shared)
+            if shared and is_alike and copy.is_sound(part) and self._may_be_live(copy, part):
                 yield copy
 
-    def earlier(self, last: int | None) -> Iterator[Examination]:
-        """Copies of this model up to that iteration, the furthest trained first."""
-        return self._verified([copy for copy in self._copies if last is None or copy.iteration <= last])
+    def earlier(self, last: int | None, part: str | None = None) -> Iterator[Donor]:
+        """Copies of this model up to that iteration, the furthest trained first. With `part`, those that have it."""
+        copies = self._verified([entry for entry in self._entries if last is None or (entry.iteration or 0) <= last])
+        return (copy for copy in copies if part is None or copy.is_sound(part))
 
-    def later(self, last: int | None) -> Iterator[Examination]:
+    def later(self, last: int | None) -> Iterator[Donor]:
         """The others, which a restore or the end of pretraining has left behind."""
-        return self._verified([copy for copy in self._copies if last is not None and copy.iteration > last])
+        return self._verified([entry for entry in self._entries if last is not None and (entry.iteration or 0) > last])
 
     @cached_property
-    def _copies(self) -> list[Copy]:
-        return copies_of(self._live.location)
+    def _entries(self) -> list[Entry]:
+        return furthest_first(self._live.location)
 
-    def _verified(self, copies: list[Copy]) -> Iterator[Examination]:
-        for location in (copy.location for copy in copies):
+    def _verified(self, entries: list[Entry]) -> Iterator[Donor]:
+        for entry in entries:
             with suppress(InputError):
-                if location not in self._examined:
-                    self._examined[location] = examine(location, self._on_progress)
-                if self._is_same_model(self._examined[location].checkpoint):
-                    yield self._examined[location]
+                if entry.id not in self._read:
+                    self._read[entry.id] = Donor(
+                        entry, _with_receipts(entry, examine(entry.location, self._on_progress))
+                    )
+                if self._is_same_model(self._read[entry.id].checkpoint):
+                    yield self._read[entry.id]
 
     def _is_same_model(self, other: Checkpoint) -> bool:
         """The history also holds any other model that this one was written over."""
-        networks = [part for part in _networks(self._live) if part.name in other.parts]
-        alike = sum(_shapes(part) == _shapes(other.parts[part.name]) for part in networks)
-        return self._live.checkpoint.family in (None, other.family) and 2 * alike >= len(_networks(self._live))
+        networks = _networks(self._live)
+        alike = sum(part.name in other.parts and _shapes(part) == _shapes(other.parts[part.name]) for part in networks)
+        return self._live.checkpoint.family in (None, other.family) and 2 * alike >= len(networks)
+
+    def _may_be_live(self, copy: Donor, part: str) -> bool:
+        """An edit changes a model without changing its iteration. The summary and the digests show that."""
+        if part != STATE:
+            return self._live.recorded.get(part) in (None, copy.examination.digests(part))
+        ours, theirs = self._live.summary.options, copy.examination.summary.options
+        return not (ours and theirs) or all(key in theirs and theirs[key] == value for key, value in ours.items())
 
 
-def is_whole(copy: Examination) -> bool:
-    """Whether a model could go back to this copy. Only an optimizer may be missing from it."""
-    return not any(finding.is_damage or finding.is_missing_network for finding in copy.findings)
+def _with_receipts(entry: Entry, examination: Examination) -> Examination:
+    """A copy of DeepFaceLab's files has no digests of its tensors, but the history has one of each file."""
+    record, changes = read_record(entry.path), []
+    for suffix, receipt in record.files.items() if record else ():
+        if (path := entry.location.site.path(suffix)).is_file() and not receipt.matches(path):
+            damage = DamageError(path, "checksum", "the file has changed since it was kept")
+            parts = [name for name, part in examination.checkpoint.parts.items() if part.path == path]
+            changes += [Finding("error", damage, part) for part in parts or [STATE]]
+    return replace(examination, findings=[*changes, *examination.findings])
 
 
 def _networks(model: Examination) -> list[Part]:
     return [part for part in model.checkpoint.parts.values() if part.role == "weights" and model.is_sound(part.name)]
 
 
-def _digests(model: Examination, part: str) -> dict[str, str]:
-    return {key: scan.digest.whole for key, scan in model.scans[part].items()}
-
-
-def _shapes(part: Part) -> object:
+def _shapes(part: Part) -> dict[str, Shape]:
     return {key: tensor.shape for key, tensor in part.tensors.items()}

@@ -19,17 +19,28 @@ def misfit(
 def misfits(
     holder: Saveable, name: str, part: Part | None, path: Path, skipped: Collection[str] = ()
 ) -> Iterator[DamageError]:
-    remedy = f"Restore it from a backup, or start it afresh with `ckpt resume-train --reinit {name}`."
     if part is None:
-        yield DamageError(path, "missing-part", f"the part {name} is missing", remedy)
+        yield missing_part(path, name)
         return
     weights = holder.weights_by_key
     if unknown := [key for key in part.tensors if key not in weights]:
         cause = f"{name} holds {some_of(unknown)}, for which a model with these options has no place"
-        yield DamageError(path, "unknown-tensor", cause, remedy, tensor=unknown[0])
+        yield DamageError(path, "unknown-tensor", cause, _remedy(name), tensor=unknown[0])
     for key, tensor in part.tensors.items():
         if key in weights and key not in skipped and not weights[key].fits(tensor.shape):
             cause = f"{key} has the shape {tensor.shape}, but the model's options call for {weights[key].shape}"
-            yield DamageError(path, "shape-mismatch", cause, remedy, tensor=key)
+            yield DamageError(path, "shape-mismatch", cause, _remedy(name), tensor=key)
     if missing := [key for key in weights if key not in part.tensors and key not in skipped]:
-        yield DamageError(path, "missing-tensor", f"{name} lacks {some_of(missing)}", remedy, tensor=missing[0])
+        yield missing_tensors(path, name, missing)
+
+
+def missing_part(path: Path, name: str) -> DamageError:
+    return DamageError(path, "missing-part", f"the part {name} is missing", _remedy(name))
+
+
+def missing_tensors(path: Path, name: str, keys: list[str]) -> DamageError:
+    return DamageError(path, "missing-tensor", f"{name} lacks {some_of(keys)}", _remedy(name), tensor=keys[0])
+
+
+def _remedy(name: str) -> str:
+    return f"Run `ckpt repair` on the model, or start the part afresh with `ckpt resume-train --reinit {name}`."

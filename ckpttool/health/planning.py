@@ -10,16 +10,23 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
+from ckpttool.errors import concerning
 from ckpttool.families.registry import known_family
-from ckpttool.health.donors import Donors, is_whole
-from ckpttool.health.findings import FOREIGN, Finding, fit_findings
+from ckpttool.formats.summary import literal
+from ckpttool.health.donors import Donor, Donors
+from ckpttool.health.findings import FOREIGN, fit_findings
+from ckpttool.health.interruptions import settle_interrupted_save
 from ckpttool.health.losses import find_collapse
+from ckpttool.health.mend_parts import mend_parts
+from ckpttool.health.mend_state import check_options, mend_state
 from ckpttool.health.mending import Mending
 from ckpttool.health.plan import NoRepairError, Plan, Step
 from ckpttool.health.remedies import command_line
 from ckpttool.health.scan import OnProgress
-from ckpttool.health.verification import Examination, examine
+from ckpttool.health.verification import examine
+from ckpttool.options import changed
 from ckpttool.store.location import STATE, Location
+from ckpttool.text import some_of
 
 log = logging.getLogger(__name__)
 
@@ -30,17 +37,26 @@ def plan_repair(location: Location, options: Mapping[str, Any], on_progress: OnP
     for finding in live.findings:
         if finding.code == "changed":
             raise finding.damage
-    family = known_family(live.checkpoint.family)
-    donors = Donors(live, on_progress)
-    mending, obstacle = Mending(live, donors), None
+    with concerning(location.path):
+        given = _checked(options, live.checkpoint.family)
+    mending, obstacle = Mending(live, Donors(live, on_progress)), None
+    check_options(mending, given)
+    settle_interrupted_save(mending)
     try:
-        mending.run(family.options_type.read_changes(options) if family else options)
+        mend_state(mending, given)
+        mend_parts(mending)
     except NoRepairError as error:
         obstacle = str(error)
     plan = _going_back(mending) or _staying(mending, obstacle)
-    if options and not obstacle and not any(step.action in ("rebuild-state", "set-options") for step in plan.steps):
+    if given and not obstacle and not any(step.action in ("rebuild-state", "set-options") for step in plan.steps):
         log.warning("--set is not needed here, and is passed over. To change options, use `ckpt edit`.")
     return plan
+
+
+def _checked(options: Mapping[str, Any], family_name: str | None) -> dict[str, Any]:
+    if family := known_family(family_name):
+        return changed({}, family.options_type.read_changes(options, {}))
+    return {key: literal(value) if isinstance(value, str) else value for key, value in options.items()}
 
 
 def _going_back(mending: Mending) -> Plan | None:
@@ -49,13 +65,11 @@ def _going_back(mending: Mending) -> Plan | None:
     if not (mending.broken or mending.is_mixed or collapse):
         return None
     copies = donors.earlier(collapse.iteration - 1 if collapse else iteration)
-    if _errors(mending):
-        copies = chain(copies, donors.later(iteration))
     passed_over = []
-    for copy in copies:
-        if is_whole(copy):
+    for copy in chain(copies, donors.later(iteration) if _errors(mending) else ()):
+        if copy.is_whole:
             break
-        passed_over.append(copy.location.site.folder.name)
+        passed_over.append(copy.entry.id)
     else:
         return None
     # A save that an adopted .tmp makes usable is worth more than an older one.
@@ -67,49 +81,41 @@ def _going_back(mending: Mending) -> Plan | None:
     return Plan(live.findings, iteration, [_step_back(copy, iteration, passed_over)], result)
 
 
-def _step_back(copy: Examination, iteration: int | None, passed_over: list[str]) -> Step:
-    folder, target = copy.location.site.folder, copy.checkpoint.iteration
-    message = f"Go back to the whole copy in {folder}" + (f", of iteration {target:,}" if target else "")
+def _step_back(copy: Donor, iteration: int | None, passed_over: list[str]) -> Step:
+    target = copy.checkpoint.iteration
+    message = f"Go back to {copy}" + (f", of iteration {target:,}" if target else "")
     if passed_over:
         message += f" (passing over {', '.join(passed_over)}: damaged too)"
     loss = "whatever was trained or changed after that copy was made"
     if iteration and target and target < iteration:
-        loss = f"{iteration - target:,} iterations of training"
-    return Step("go-back", message, loss, source=folder)
+        loss = f"{iteration - target:,} of {iteration:,} iterations"
+    return Step("go-back", message, loss, source=copy.entry.path)
 
 
 def _staying(mending: Mending, obstacle: str | None) -> Plan:
-    live, iteration = mending.live, mending.iteration
+    live, iteration, steps = mending.live, mending.iteration, mending.steps
     if STATE not in mending.broken:
         _mix_in(mending)
     if errors := _errors(mending):
         return Plan(live.findings, iteration, obstacle=obstacle or _without_copy(mending, errors))
     if any(finding.is_error for finding in fit_findings(live.location, mending.model)):
         return Plan(live.findings, iteration, obstacle="The files that are left do not belong to one model.")
-    steps = mending.steps
-    if any(map(_is_about_notes, live.findings)):
-        steps.append(Step("rewrite-notes", "Write ckpt's record of the digests anew", "the stored seed"))
+    for finding in live.findings:
+        if finding.part is None and finding.code != "torn-save":  # the summary, or ckpt's digests and seed
+            steps.append(Step("rewrite-file", f"Write {finding.file} anew"))
     if steps and mending.is_mixed:
-        message = f"Keep networks of two saves together: iterations {iteration:,} and {live.summary.iteration:,}"
-        steps.append(Step("mix-saves", message, "their fit to one another, until training has restored it"))
-    unmended = [
-        finding.code
-        for finding in live.findings
-        if finding.is_damage
-        and (finding.part in mending.broken or finding.code == "collapse" or (mending.is_mixed and not steps))
-    ]
-    if unmended:
-        obstacle = f"No whole copy is kept from before the {unmended[0]}. The model loads, and can be trained as it is."
-    return Plan(live.findings, iteration, steps, mending.model if steps else None, obstacle)
+        message = "Keep the networks as they are. This mixes the last two saves, as the last one stopped midway"
+        steps.append(Step("mix-saves", message, "the networks' fit to one another, until training has restored it"))
+    return Plan(live.findings, iteration, steps, mending.model if steps else None, _what_remains(mending))
 
 
 def _mix_in(mending: Mending) -> None:
     for name in _errors(mending):
-        if copy := next((copy for copy in mending.donors.earlier(mending.iteration) if copy.is_sound(name)), None):
-            folder, theirs, ours = copy.location.site.folder, copy.checkpoint.iteration, mending.iteration
-            message = f"Take {name} alone from {folder}. This mixes iteration {theirs or 0:,} with {ours or 0:,}"
+        if copy := next(mending.donors.earlier(mending.iteration, name), None):
+            theirs, ours = copy.checkpoint.iteration or copy.entry.iteration or 0, mending.iteration or 0
+            message = f"Take {name} alone from {copy}. This mixes iteration {theirs:,} with {ours:,}"
             loss = f"the later training of {name}, and its fit to the other networks until training has restored it"
-            mending.take(copy.checkpoint.parts[name], Step("mix-part", message, loss, source=folder))
+            mending.take(copy.checkpoint.parts[name], Step("mix-part", message, loss, source=copy.entry.path))
 
 
 def _errors(mending: Mending) -> list[str]:
@@ -126,16 +132,22 @@ def _may_be_deleted(mending: Mending, part: str) -> bool:
     return family is not None and family.may_be_deleted(part)
 
 
-def _without_copy(mending: Mending, errors: list[str]) -> str:
-    what = "the model" if STATE in errors else " and ".join(sorted(errors))
+def _what_remains(mending: Mending) -> str | None:
+    """Of the damage with which a model still loads."""
+    if deleted := [name for name, code in mending.broken.items() if code == "missing-part"]:
+        return _without_copy(mending, deleted)
+    codes = [*mending.broken.values(), *(each.code for each in mending.live.findings if each.code == "collapse")]
+    if mending.is_mixed and not mending.steps:
+        codes.append("torn-save")
+    return f"No whole copy is kept from before the {codes[0]}. The model can be trained as it is." if codes else None
+
+
+def _without_copy(mending: Mending, names: list[str]) -> str:
+    what = "the model" if STATE in names else some_of(sorted(names))
     advice = "Put back a copy of your own."
-    if any(mending.broken[name] in FOREIGN for name in errors):
+    if any(mending.broken[name] in FOREIGN for name in names):
         advice = "Fetch the real files. If one is lost for good, move what stands in its place away, and repair again."
-    elif all(_may_be_deleted(mending, name) for name in errors):
-        reinit = command_line("edit", mending.location, *(word for name in errors for word in ("--reinit", name)))
+    elif all(_may_be_deleted(mending, name) for name in names):
+        reinit = command_line("edit", mending.location, *(word for name in names for word in ("--reinit", name)))
         advice = f"Put back a copy of your own, or give up what it had learnt with `{reinit}`."
     return f"Neither ckpt's history nor an autobackup holds a sound copy of {what}. {advice}"
-
-
-def _is_about_notes(finding: Finding) -> bool:
-    return finding.code == "malformed" and finding.part is None

@@ -16,7 +16,9 @@ from ckpttool.formats.source import Source
 from ckpttool.formats.summary import Summary
 from ckpttool.health.plan import NoRepairError, Step
 from ckpttool.health.remedies import command_line
-from ckpttool.store.location import STATE, Location
+from ckpttool.store.discovery import SUMMARY
+from ckpttool.store.location import STATE
+from ckpttool.store.model_folder import ModelFolder
 from ckpttool.table import Table
 from ckpttool.text import some_of
 
@@ -34,7 +36,7 @@ def remains_of_state(path: Path) -> Checkpoint:
 
 
 def rebuild_state(
-    location: Location,
+    location: ModelFolder,
     model: Checkpoint,
     remains: Checkpoint,
     summary: Summary,
@@ -55,7 +57,7 @@ def rebuild_state(
     if unknown := [
         name for name in inference.unknown if not any(name in told for told in (*witnesses.values(), given))
     ]:
-        raise _unrevealed(location, unknown, inference.options)
+        raise _unrevealed(location, summary, unknown, inference.options)
     options: dict[str, Any] = {}
     sources = ["--set"] if given else []
     for name, told in (witnesses | {"the shapes": inference.options}).items():
@@ -64,7 +66,7 @@ def rebuild_state(
             sources.append(name)
     options |= given
     if options.get("gan_power") and "GAN" in model.parts and "gan_patch_size" not in options:
-        raise _unrevealed(location, ["gan_patch_size"], {})
+        raise _unrevealed(location, summary, ["gan_patch_size"], {})
     defaults = _defaults(model.family, options)
 
     history = max(remains.loss_history, older.loss_history if older else Table(), key=len)
@@ -76,7 +78,8 @@ def rebuild_state(
     if "the summary" in sources and summary.options.get("pretrain"):
         losses.append("the options that pretraining overrides, such as random_warp, which keep the overriding values")
     message = f"Rebuild data.dat at iteration {model.iteration:,}, with options from {', '.join(sources) or 'nowhere'}"
-    state = replace(model, options=options | defaults, loss_history=history, previews=None, extras={})
+    extras = older.extras if older else {}
+    state = replace(model, options=options | defaults, loss_history=history, previews=None, extras=extras)
     return state, Step("rebuild-state", message, "; ".join(losses), STATE)
 
 
@@ -106,12 +109,16 @@ def _defaults(family_name: str | None, options: Mapping[str, Any]) -> dict[str, 
     return {name: value for name, value in values.items() if name not in options and declared[name].stored}
 
 
-def _unrevealed(location: Location, names: list[str], proven: Mapping[str, Any]) -> NoRepairError:
+def _unrevealed(folder: ModelFolder, summary: Summary, names: list[str], proven: Mapping[str, Any]) -> NoRepairError:
+    why = "there is no summary"
+    if SUMMARY in folder.files():
+        why = f"the summary {'is of another model' if _contradicted(summary.options, proven) else 'has no such line'}"
+    sentences = [f"Nothing reveals {' and '.join(names)} ({why}), and a wrong guess would load but ruin the model."]
+    if "archi" in names and "archi" in proven:
+        sentences.append(f"The shapes show {proven['archi']}, but not the letters u and c.")
+    last = folder.default_options()
+    if last.keys() >= {*names} and not _contradicted(last, proven):
+        values = " and ".join(f"{name}={last[name]}" for name in names)
+        sentences.append(f"The model last created in this folder, which may be another one, had {values}.")
     flags = [word for name in names for word in ("--set", f"{name}={name.upper()}")]
-    hint = (
-        f" The shapes show {proven['archi']}, but not the letters u and c." if "archi" in {*names} & {*proven} else ""
-    )
-    return NoRepairError(
-        f"Nothing on disk reveals {' and '.join(names)}, and a wrong guess would load but ruin the model.{hint} "
-        f"Fill in what you chose for it: `{command_line('repair', location, *flags)}`."
-    )
+    return NoRepairError(f"{' '.join(sentences)} Fill in what you chose: `{command_line('repair', folder, *flags)}`.")

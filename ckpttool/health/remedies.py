@@ -2,50 +2,51 @@
 
 import os
 import shlex
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from ckpttool.checkpoint import Checkpoint
-from ckpttool.health.copies import copies_of
+from ckpttool.formats.zips import ZipPath
 from ckpttool.health.findings import FOREIGN, Finding
 from ckpttool.health.losses import find_collapse
 from ckpttool.store import discovery
+from ckpttool.store.catalog import Entry, entries_of
 from ckpttool.store.location import STATE, Location
 from ckpttool.store.model_folder import ModelFolder
+from ckpttool.store.read_only import ReadOnly
 from ckpttool.store.single_files import WeightFile
-from ckpttool.store.site import Site
+from ckpttool.store.site import SIDECAR, Site
 
 # Their own remedies fit best: fetch the real file, wait for the writer, use the program that made the model.
 _NOT_FOR_REPAIR = (*FOREIGN, "changed", "untrainable")
 
 
 def with_remedies(location: Location, checkpoint: Checkpoint, findings: list[Finding]) -> list[Finding]:
-    if not findings:
-        return []
-    location = owner_of(location)
-    repair = f"`{command_line('repair', location)}`"
+    """For `verify`."""
+    return _each(findings, lambda finding: _remedy(owner_of(location), checkpoint, finding))
+
+
+def pointing_to_verify(location: Location, findings: list[Finding]) -> list[Finding]:
+    """For a command that has read only the structure, and so may have missed some of the damage."""
 
     def remedy(finding: Finding) -> str:
-        if finding.code in _NOT_FOR_REPAIR:
+        if not finding.is_error or finding.code in _NOT_FOR_REPAIR:
             return finding.damage.remedy
-        if finding.code == "collapse":
-            return _after_collapse(location, checkpoint)
-        if finding.code == "missing-state":
-            return f"Do not start DeepFaceLab, which would overwrite the weights. Run {repair}."
-        if finding.code == "missing-part" and not finding.is_error:
-            reinit = command_line("edit", location, "--reinit", str(finding.part))
-            return f"If you deleted it on purpose, DeepFaceLab or `{reinit}` starts it afresh. If not, run {repair}."
-        if finding.code == "unknown-tensor" or (finding.code, finding.part) == ("non-finite", STATE):
-            return f"If the previews look right, no harm is done. `{command_line('log', location)}` lists older saves."
-        return f"Run {repair}."
+        return f"{_caution(finding)}Run `{command_line('verify', location)}` to see all that is wrong and what helps."
 
-    return [replace(finding, damage=finding.damage.with_remedy(remedy(finding))) for finding in findings]
+    return _each(findings, remedy)
+
+
+def furthest_first(location: Location) -> list[Entry]:
+    """The kept copies, none of them verified. Of two at one iteration, the newer comes first."""
+    return sorted(entries_of(location), key=lambda entry: -(entry.iteration or 0))
 
 
 def command_line(command: str, location: Location, *arguments: str) -> str:
     """`ckpt COMMAND` for this location and no other model, quoted for the system's shell."""
     path, model = str(location.path), []
-    if isinstance(location, ModelFolder) and len(_models_in(location.site.folder)) > 1:
+    if isinstance(location, ModelFolder) and _is_shared(location):
         stem = location.site.stem
         model = [f"--model={stem}"] if stem.startswith("-") else ["--model", stem]
     words = ["ckpt", command, f".{os.sep}{path}" if path.startswith("-") else path, *model, *arguments]
@@ -61,15 +62,55 @@ def owner_of(location: Location) -> Location:
     return location
 
 
+def _each(findings: list[Finding], remedy: Callable[[Finding], str]) -> list[Finding]:
+    """A model may have thousands of findings, and a remedy takes listing its folder."""
+    kinds = [(finding.severity, finding.code, finding.part, finding.damage.remedy) for finding in findings]
+    remedies = {kind: remedy(finding) for kind, finding in dict(zip(kinds, findings, strict=True)).items()}
+    return [
+        replace(finding, damage=finding.damage.with_remedy(remedies[kind]))
+        for kind, finding in zip(kinds, findings, strict=True)
+    ]
+
+
+def _remedy(location: Location, checkpoint: Checkpoint, finding: Finding) -> str:
+    if finding.code in _NOT_FOR_REPAIR or isinstance(location, ReadOnly):
+        return finding.damage.remedy
+    if finding.code == "unknown-tensor" or (finding.code, finding.part) == ("non-finite", STATE):
+        return f"If the previews look right, no harm is done. `{command_line('log', location)}` lists older saves."
+    if location.site.folder.parent.match(f"*{SIDECAR}/history"):
+        return "This is a kept copy, which is best left as it is. Choose another from `ckpt log`."
+    if isinstance(location.path, ZipPath):
+        return "Unpack the zip, and run `ckpt repair` on the folder. If the zip is at fault, fetch it again."
+    if finding.code == "collapse":
+        return _after_collapse(location, checkpoint)
+    repair = f"`{command_line('repair', location)}`"
+    if finding.code == "missing-part" and not finding.is_error:
+        reinit = command_line("edit", location, "--reinit", str(finding.part))
+        return f"If you deleted it on purpose, DeepFaceLab or `{reinit}` starts it afresh. If not, run {repair}."
+    if isinstance(location, ModelFolder) or checkpoint.family or entries_of(location):
+        return f"{_caution(finding)}Run {repair}."
+    return finding.damage.remedy
+
+
+def _caution(finding: Finding) -> str:
+    """DeepFaceLab answers a missing file, and an iteration of 0, by starting afresh without a word."""
+    is_absent = finding.is_error and finding.code in ("missing-state", "missing-part", "orphan-temp")
+    return "Do not start DeepFaceLab, which would overwrite what is left. " if is_absent else ""
+
+
 def _after_collapse(location: Location, checkpoint: Checkpoint) -> str:
     collapse = find_collapse(checkpoint.loss_history, checkpoint.iteration or 0)
     assert collapse
-    for copy in copies_of(location):
-        if copy.iteration < collapse.iteration:
-            last = f"The last copy from before is of iteration {copy.iteration:,}, in {copy.location.site.folder}"
+    for entry in furthest_first(location):
+        if entry.iteration and entry.iteration < collapse.iteration:
+            last = f"The last copy from before is {entry.id}, of iteration {entry.iteration:,}"
             return f"{last}. To go back, run `{command_line('repair', location)}`."
-    clip = command_line("edit", location, "--set", "clipgrad=true")
+    clip = command_line("edit", location, "--set", "clipnorm=1")
     return f"No copy from before is kept here. Put back one of your own; `{clip}` makes another collapse less likely."
+
+
+def _is_shared(model: ModelFolder) -> bool:
+    return bool(_models_in(model.site.folder).keys() - {"", model.site.stem})
 
 
 def _models_in(folder: Path) -> dict[str, dict[str, str]]:

@@ -1,17 +1,20 @@
 """One streaming pass over every tensor's values."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
-from ckpttool.checkpoint import Part
+from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.errors import DamageError
+from ckpttool.families.registry import known_family
 from ckpttool.health import zeros
 from ckpttool.store.digests import Digest, Digester
+from ckpttool.store.discovery import are_stock_parts
 from ckpttool.tensor import Tensor
 
 OnProgress: TypeAlias = Callable[[int, int], object]
@@ -32,9 +35,11 @@ class Scan:
         return not (self.non_finite or self.lost_bytes or self.failure)
 
 
-def scan_parts(parts: Mapping[str, Part], on_progress: OnProgress | None = None) -> dict[str, dict[str, Scan]]:
+def scan_parts(checkpoint: Checkpoint, on_progress: OnProgress | None = None) -> dict[str, dict[str, Scan]]:
     """By part and key. `on_progress` gets the bytes done and the total."""
-    done, total, lock = 0, sum(part.nbytes for part in parts.values()), threading.Lock()
+    parts, done, total, lock = checkpoint.parts, 0, checkpoint.nbytes, threading.Lock()
+    # DeepFaceLab's kernels begin at random values, and nothing prunes them.
+    may_have_dead_units = known_family(checkpoint.family) is None and not are_stock_parts(parts)
 
     def advance(nbytes: int) -> None:
         nonlocal done
@@ -45,14 +50,18 @@ def scan_parts(parts: Mapping[str, Part], on_progress: OnProgress | None = None)
 
     def scan(entry: tuple[Part, str]) -> Scan:
         part, key = entry
-        return scan_tensor(part.tensors[key], advance, is_kernel=_is_kernel(part, key))
+        measure = partial(zeros.lost_bytes, may_have_dead_units=may_have_dead_units)
+        return scan_tensor(part.tensors[key], advance, measure if _is_kernel(part, key) else None)
 
     with ThreadPoolExecutor(_THREADS, "scan") as pool:
         scans: Iterator[Scan] = pool.map(scan, [(part, key) for part in parts.values() for key in part.tensors])
         return {name: {key: next(scans) for key in part.tensors} for name, part in parts.items()}
 
 
-def scan_tensor(tensor: Tensor, advance: Callable[[int], object], *, is_kernel: bool = False) -> Scan:
+def scan_tensor(
+    tensor: Tensor, advance: Callable[[int], object], lost_bytes: Callable[[Tensor], int] | None = None
+) -> Scan:
+    """`lost_bytes` takes a second look at a tensor that may hold a run of zeros."""
     digester, non_finite, has_zeros = Digester(), 0, False
     is_inexact = tensor.is_float or tensor.dtype.kind == "c"
     try:
@@ -60,9 +69,9 @@ def scan_tensor(tensor: Tensor, advance: Callable[[int], object], *, is_kernel: 
             digester.update(chunk)
             if is_inexact and not (finite := np.isfinite(chunk)).all():
                 non_finite += chunk.size - int(np.count_nonzero(finite))
-            has_zeros = has_zeros or (is_kernel and zeros.may_hold_run(chunk))
+            has_zeros = has_zeros or (lost_bytes is not None and zeros.may_hold_run(chunk))
             advance(chunk.nbytes)
-        return Scan(digester.digest(), non_finite, zeros.lost_bytes(tensor) if has_zeros else 0, None)
+        return Scan(digester.digest(), non_finite, lost_bytes(tensor) if lost_bytes and has_zeros else 0, None)
     except DamageError as error:
         return Scan(digester.digest(), non_finite, 0, error)
 

@@ -2,16 +2,22 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import DamageError
+from ckpttool.families.inference import infer_options
+from ckpttool.families.registry import known_family
+from ckpttool.formats.leras import is_optimizer_name
 from ckpttool.formats.summary import Summary
 from ckpttool.health.findings import Finding, fit_findings
+from ckpttool.health.fit import missing_part, missing_tensors
 from ckpttool.health.remedies import with_remedies
+from ckpttool.health.saves import explained, save_findings
 from ckpttool.health.scan import OnProgress, Scan, scan_parts, scan_tensor
 from ckpttool.health.values import loss_findings, tensor_findings
 from ckpttool.store.digests import Digest
-from ckpttool.store.discovery import DATA, SUMMARY
+from ckpttool.store.discovery import DATA
 from ckpttool.store.location import STATE, Location, Reading
 from ckpttool.store.model_folder import ModelFolder
 from ckpttool.store.notes import Notes
@@ -27,11 +33,16 @@ class Examination:
     findings: list[Finding]
     scans: dict[str, dict[str, Scan]]
     summary: Summary
+    recorded: dict[str, dict[str, Digest]]
+    """The digests that ckpt noted when it saved this iteration, by part and key."""
 
     def is_sound(self, part: str) -> bool:
         """Whether a part, or `STATE`, is there and undamaged."""
         is_there = part == STATE or part in self.checkpoint.parts
         return is_there and not any(finding.part == part and finding.spoils_part for finding in self.findings)
+
+    def digests(self, part: str) -> dict[str, Digest]:
+        return {key: scan.digest for key, scan in self.scans[part].items()}
 
 
 def findings_of(location: Location, on_progress: OnProgress | None = None) -> list[Finding]:
@@ -40,10 +51,7 @@ def findings_of(location: Location, on_progress: OnProgress | None = None) -> li
 
 
 def examine(location: Location, on_progress: OnProgress | None = None) -> Examination:
-    try:
-        reading = location.read()
-    except DamageError as error:
-        reading = Reading(Checkpoint({}), {STATE: error})
+    reading = _read(location)
     checkpoint = reading.checkpoint
     findings = [Finding("error", damage, part) for part, damage in reading.damage.items()]
     summary, notes, state_path = Summary(), Notes(), location.path
@@ -53,39 +61,57 @@ def examine(location: Location, on_progress: OnProgress | None = None) -> Examin
             notes = location.read_notes()
         except DamageError as error:
             findings.append(Finding("warning", error))
-        findings += _save_findings(location, checkpoint, summary)
+        findings += save_findings(location, checkpoint, summary)
     # Once DeepFaceLab has trained the model further, the digests describe an earlier state.
     recorded = notes.digests if (checkpoint.iteration or summary.iteration) in (None, notes.iteration) else {}
 
     options = summary.options if STATE in reading.damage else checkpoint.options
-    if options or STATE not in reading.damage:
+    if STATE not in reading.damage or _are_complete(options, checkpoint):
         is_export = _is_weights_only(location, checkpoint, recorded)
         findings += [
             finding
             for finding in fit_findings(location, replace(checkpoint, options=options))
             if finding.part not in reading.damage and not (is_export and _is_missing_optimizer(finding))
         ]
-    scans = scan_parts(checkpoint.parts, on_progress)
+    findings += _absences(location, checkpoint, recorded, {finding.part for finding in findings})
+    scans = scan_parts(checkpoint, on_progress)
     for name, part in checkpoint.parts.items():
         findings += tensor_findings(part, part.path or location.part_path(name), scans[name], recorded.get(name, {}))
     findings += _unreadable([checkpoint.options, checkpoint.previews, checkpoint.extras])
     findings += loss_findings(checkpoint, state_path)
     if isinstance(location, ModelFolder):
-        findings = _with_temporaries(location, findings)
+        findings = explained(location, findings)
     findings.sort(key=lambda finding: not finding.is_error)
-    return Examination(location, checkpoint, with_remedies(location, checkpoint, findings), scans, summary)
+    return Examination(location, checkpoint, with_remedies(location, checkpoint, findings), scans, summary, recorded)
 
 
-def _save_findings(folder: ModelFolder, checkpoint: Checkpoint, summary: Summary) -> Iterator[Finding]:
-    if checkpoint.iteration == 0:
-        cause = "its iteration is 0, at which DeepFaceLab takes the model for new and overwrites the weights"
-        yield Finding("error", DamageError(folder.site.path(DATA), "missing-state", cause), STATE)
-    elif checkpoint.iteration and (summary.iteration or 0) > checkpoint.iteration:
-        cause = (
-            f"the save of iteration {summary.iteration:,} did not finish, "
-            f"so some files may be of that iteration and the others of {checkpoint.iteration:,}"
-        )
-        yield Finding("warning", DamageError(folder.site.path(SUMMARY), "torn-save", cause))
+def _read(location: Location) -> Reading:
+    try:
+        if not location.files():
+            raise DamageError(location.path, "missing-part", "the model's files are gone")
+        return location.read()
+    except DamageError as error:
+        return Reading(Checkpoint({}), {STATE: error})
+
+
+def _are_complete(options: dict[str, Any], checkpoint: Checkpoint) -> bool:
+    """Whether a summary, which may be cut short, tells all that the shapes depend on."""
+    shown = infer_options(checkpoint.family, checkpoint.parts).options.keys() - {"adabelief", "gan_dims"}
+    return bool(options) and options.keys() >= shown
+
+
+def _absences(
+    location: Location, checkpoint: Checkpoint, recorded: dict[str, dict[str, Digest]], named: set[str | None]
+) -> Iterator[Finding]:
+    """What a user's own model lacks. Its class is not at hand, but the digests list what was saved."""
+    for name, digests in recorded.items() if known_family(checkpoint.family) is None else ():
+        part, path = checkpoint.parts.get(name), location.part_path(name)
+        if name in named:
+            continue
+        if part is None:
+            yield Finding("warning" if is_optimizer_name(name) else "error", missing_part(path, name), name)
+        elif lost := [key for key in digests if key not in part.tensors]:
+            yield Finding("error", missing_tensors(path, name, lost), name)
 
 
 def _is_weights_only(location: Location, checkpoint: Checkpoint, recorded: dict[str, dict[str, Digest]]) -> bool:
@@ -106,16 +132,3 @@ def _unreadable(value: object) -> Iterator[Finding]:
     elif isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _unreadable(item)
-
-
-def _with_temporaries(folder: ModelFolder, findings: list[Finding]) -> list[Finding]:
-    """Where a `.tmp` explains why a file is missing, that is the one finding."""
-    for part, path in folder.temporaries().items():
-        if path.with_suffix("").name in {live.name for live in folder.files().values()}:
-            cause = "a save stopped before this file could replace the old one"
-            findings = [*findings, Finding("warning", DamageError(path, "orphan-temp", cause), part)]
-        else:
-            cause = "a save stopped after deleting the old file and before renaming this one"
-            others = [finding for finding in findings if finding.part != part]
-            findings = [*others, Finding("error", DamageError(path, "orphan-temp", cause), part)]
-    return findings

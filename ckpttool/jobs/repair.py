@@ -13,6 +13,7 @@ from ckpttool.health.remedies import command_line, owner_of
 from ckpttool.health.scan import OnProgress
 from ckpttool.health.verification import findings_of
 from ckpttool.jobs.verification import find_damaged
+from ckpttool.store import entry_ids
 from ckpttool.store.access import AnyPath
 from ckpttool.store.model_folder import with_temporaries
 from ckpttool.store.writer import writing
@@ -26,11 +27,14 @@ class Repair:
     applied: bool = False
     kept: Path | None = None
     """Where the damaged files have gone."""
+    undo: str | None = None
+    """The command that brings them back."""
 
     @property
     def ok(self) -> bool:
         """Whether the model is now free of damage, with nothing left to do."""
-        return (self.applied or not self.plan.steps) and not any(finding.is_damage for finding in self.findings)
+        is_done = (self.applied or not self.plan.steps) and not self.plan.obstacle
+        return is_done and not any(finding.is_damage for finding in self.findings)
 
 
 def repair(
@@ -53,13 +57,14 @@ def repair(
         return Repair(plan, plan.findings)
     if (owner := owner_of(location)) is not location:
         raise InputError(f"{path}: this is one part of a model. Repair the whole: `{command_line('repair', owner)}`.")
-    target = with_temporaries(location)
     if not apply:
         on_plan(plan := plan_repair(location, options or {}, on_progress))
         return Repair(plan, plan.findings)
-    with writing(target, overwrite=True, keep=True) as writer:
+    with writing(with_temporaries(location), overwrite=True, keep=True) as writer:
         on_plan(plan := plan_repair(location, options or {}, on_progress))
         if plan.result is None:
             return Repair(plan, plan.findings)
         writer.save(plan.result)
-        return Repair(plan, findings_of(location, on_progress), applied=True, kept=writer.kept)
+        kept = writer.kept
+        undo = command_line("restore", location, entry_ids.id_of(kept.name), "--force") if kept else None
+        return Repair(plan, findings_of(location, on_progress), applied=True, kept=kept, undo=undo)

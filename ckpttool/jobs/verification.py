@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ckpttool.errors import DamageError
+from ckpttool.errors import DamageError, InputError
 from ckpttool.health.findings import Finding
 from ckpttool.health.scan import OnProgress
 from ckpttool.health.verification import examine
@@ -11,6 +11,7 @@ from ckpttool.jobs.opening import find_source
 from ckpttool.store.access import AnyPath
 from ckpttool.store.locate import file_destination, find
 from ckpttool.store.location import Location
+from ckpttool.store.remains import find_even_if_lost
 
 _OWN_ENDINGS = (".npy", ".safetensors")
 
@@ -41,10 +42,12 @@ def verify(path: AnyPath, *, model: str | None = None, on_progress: OnProgress |
 
 
 def find_damaged(path: Path, model: str | None) -> Location:
-    """As `find`, but where a file is too damaged to tell its format, its name tells."""
+    """As `find`. Where a file is too damaged to tell its format its name tells, and where it is gone its history."""
     try:
         return find(path, model)
     except DamageError as error:
         if path.suffix.lower() not in _OWN_ENDINGS or Path(error.path) != path:
             raise
         return file_destination(path)
+    except InputError:
+        return find_even_if_lost(path, model)

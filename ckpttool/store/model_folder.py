@@ -74,7 +74,7 @@ class ModelFolder(Location):
             remedy = "Run `ckpt repair` on the model before DeepFaceLab, which would overwrite the weights."
             raise DamageError(self.site.path(DATA), "missing-state", cause, remedy)
         state = data_dat.read_state(Source.at(path))
-        inherited = {key: value for key, value in self._default_options().items() if key not in state.options}
+        inherited = {key: value for key, value in self.default_options().items() if key not in state.options}
         return replace(state, options=state.options | inherited)
 
     def read_notes(self) -> Notes:
@@ -84,6 +84,15 @@ class ModelFolder(Location):
     def read_summary(self) -> Summary:
         path = current_path(self.site, SUMMARY)
         return read_summary(Source.at(path)) if path else Summary()
+
+    def default_options(self) -> dict[str, Any]:
+        """DeepFaceLab takes an option that a model lacks from the model last created in the folder."""
+        path = self.site.folder / f"{discovery.split_stem(self.site.stem)[1]}_default_options.dat"
+        try:
+            return data_dat.read_options(Source.at(path)) if path.is_file() else {}
+        except DamageError as error:
+            log.warning("%s: %s. Options that the model lacks take their built-in defaults.", path, error.cause)
+            return {}
 
     def temporaries(self) -> dict[str, Path]:
         """What DeepFaceLab wrote but did not get to rename, by the part, or `STATE`, that it was to become."""
@@ -115,15 +124,6 @@ class ModelFolder(Location):
         stem = self.site.stem
         return discovery.group_by_model([*names, stem + DATA] if stem else [*names]).get(stem, {})
 
-    def _default_options(self) -> dict[str, Any]:
-        """DeepFaceLab takes an option that a model lacks from the model last created in the folder."""
-        path = self.site.folder / f"{discovery.split_stem(self.site.stem)[1]}_default_options.dat"
-        try:
-            return data_dat.read_options(Source.at(path)) if path.is_file() else {}
-        except DamageError as error:
-            log.warning("%s: %s. Options that the model lacks take their built-in defaults.", path, error.cause)
-            return {}
-
 
 class ModelFolderWithTemporaries(ModelFolder):
     """Counts `.tmp` files among the model's own, so that a save keeps them in the history and clears them away."""
@@ -135,7 +135,3 @@ class ModelFolderWithTemporaries(ModelFolder):
 
 def with_temporaries(location: Location) -> Location:
     return ModelFolderWithTemporaries(location.site) if type(location) is ModelFolder else location
-
-
-def with_temporaries(location: Location) -> Location:
-    return ModelFolderWithTemporaries(location.site) if isinstance(location, ModelFolder) else location

@@ -20,6 +20,8 @@ def print_plan(plan: Plan) -> None:
             out.print(text(f"     Loses {step.loss}.", "yellow"), soft_wrap=True)
     if plan.steps and not any(step.loss for step in plan.steps):
         say("Nothing is lost.")
+    if plan.iterations_lost and not any(finding.is_error for finding in plan.findings):
+        say("These are only warnings: if the previews look right, you may prefer to train on as it is.")
     if plan.obstacle:
         say(plan.obstacle if plan.steps else f"No repair exists, so nothing is changed. {plan.obstacle}")
     elif not plan.steps:
@@ -29,8 +31,11 @@ def print_plan(plan: Plan) -> None:
 def print_outcome(done: Repair) -> None:
     if done.applied:
         print_findings(done.findings)
-        say(f"Repaired. Verifying it again found {tally(done.findings) or 'nothing wrong'}.")
-        say(f"The damaged files are kept in {done.kept}")
+        verdict = "Repaired" if done.ok else "Repaired in part"
+        say(f"{verdict}. Verifying it again found {tally(done.findings) or 'nothing wrong'}.")
+        if done.kept:
+            say(f"The damaged files are kept in {done.kept}")
+            say(f"To undo the repair, run `{done.undo}`.")
     elif done.plan.steps:
         say("Nothing has changed yet. To carry this out, run the same command with --apply.")
 
@@ -56,5 +61,6 @@ def repair_document(done: Repair) -> dict[str, Any]:
         "iterations_lost": plan.iterations_lost,
         "obstacle": plan.obstacle,
         "kept": done.kept and str(done.kept),
+        "undo": done.undo,
         "remaining": list(map(finding_document, done.findings)),
     }
