@@ -10,6 +10,7 @@ from ckpttool.formats.source import reading
 from ckpttool.health.findings import Finding
 from ckpttool.health.verification import examine
 from ckpttool.jobs.inspection import optimizer_summary
+from ckpttool.jobs.opening import find_source
 from ckpttool.jobs.progress import OnProgress
 from ckpttool.jobs.snapshots import history
 from ckpttool.jobs.verification import find_damaged
@@ -17,7 +18,7 @@ from ckpttool.report.histograms import SHOWN_PARTS, weight_values
 from ckpttool.report.page import Subject, render
 from ckpttool.report.pictures import preview_strips
 from ckpttool.store.access import AnyPath
-from ckpttool.store.locate import find
+from ckpttool.store.locate import find, split_reference
 from ckpttool.store.location import Location
 from ckpttool.store.plain_file import write_whole
 
@@ -44,11 +45,16 @@ def write_report(
     path, output = Path(path), Path(output)
     _check_output(output, path, force)
     try:
-        location = find_damaged(path, model)
+        location = find_source(path, model, find_damaged)
     except DamageError as error:
         subject = Subject(path, None, Checkpoint({}), [Finding("error", error)])
     else:
-        subject = replace(_subject(location, previews, on_progress), history=history(path, model=model))
+        subject = _subject(location, previews, on_progress)
+    base, ref = split_reference(path) or (path, None)
+    if ref:
+        subject = replace(subject, path=base, ref=ref)
+    with suppress(DamageError):
+        subject = replace(subject, history=history(base, model=model))
     page = render(subject).encode()
     write_whole(output, page)
     return Report(output, len(page), subject.findings)

@@ -12,6 +12,7 @@ LARGEST = 1e150
 
 _MARGIN = 0.04
 _LOGARITHMIC_RATIO = 8
+_SHORT_LABEL = 5
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Axis:
         if low > 1 / LARGEST and high > _LOGARITHMIC_RATIO * low:
             factor = (high / low) ** _MARGIN
             return cls(low / factor, high * factor, is_logarithmic=True)
-        margin = max(_MARGIN * (high - low), 1e-3 * abs(high), 1e-12)
+        margin = max(_MARGIN * (high - low), 1e-2 * abs(high), 1e-12)
         return cls(low - margin, high + margin)
 
     def share(self, values: Array | float) -> Array:
@@ -46,9 +47,11 @@ class Axis:
         return [Tick(100 - self.percent(value), f"{value:.6g}") for value in values]
 
     def iteration_ticks(self, most: int) -> list[Tick]:
+        """Fewer where the labels are long, as they are for a short stretch of a long run."""
         unit, suffix = (1e6, "M") if self.high >= 1e6 else (1e3, "k") if self.high >= 1e4 else (1, "")
         values = (value for value in self._multiples(most) if value == round(value))
-        return [Tick(self.percent(value), f"{value / unit:,.10g}{suffix}") for value in values]
+        ticks = [Tick(self.percent(value), f"{value / unit:,.15g}{suffix}") for value in values]
+        return ticks[::2] if any(len(tick.label) > _SHORT_LABEL for tick in ticks) else ticks
 
     def percent(self, value: float) -> float:
         return round(100 * float(self.share(value)), 2)
@@ -60,7 +63,7 @@ class Axis:
         return [count * step for count in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)]
 
     def _powers(self, most: int) -> list[float]:
-        exponents = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)))
+        exponents = range(math.floor(math.log10(self.low)), math.floor(math.log10(self.high)) + 1)
         for digits in ((1, 2, 5), (1, 3), (1,)):
             candidates = (digit * 10.0**exponent for exponent in exponents for digit in digits)
             if len(values := [value for value in candidates if self.low <= value <= self.high]) <= most:

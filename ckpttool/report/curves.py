@@ -17,6 +17,7 @@ GRID = 1000
 
 _BUCKETS = 500
 _CURVES = 8
+_LAST_ITERATION = 10**15  # beyond it, floats cannot tell neighbours apart
 _RECENT_SHARE = 10
 _RECENT_FROM_ROWS = 1000
 
@@ -63,7 +64,7 @@ class Curve:
 
 def loss_curves(checkpoint: Checkpoint) -> list[Curve]:
     history = checkpoint.loss_history
-    last = max(checkpoint.iteration or 0, len(history))
+    last = min(max(checkpoint.iteration or 0, len(history)), _LAST_ITERATION)
     collapse = find_collapse(history, last)
 
     def chart(column: int, rows: int, ticks: int) -> Chart | None:

@@ -12,7 +12,7 @@ from ckpttool.health.scan import OnProgress, Scan
 from ckpttool.health.statistics import Statistics, finite_values, statistics_of
 from ckpttool.tensor import Array, Tensor
 
-BINS = 48
+BINS = 64
 HEIGHT = 40
 SHOWN_PARTS = 40
 SHOWN_TENSORS = 400
@@ -37,7 +37,7 @@ class Histogram:
     def count(self, finite: Array) -> Array:
         # Halved, since the distance between two finite numbers can overflow. np.histogram refuses narrow ranges.
         if not (width := self.high / 2 - self.low / 2):
-            return finite.size * (np.arange(BINS) == BINS // 2)
+            return np.where(np.arange(BINS) == BINS // 2, finite.size, 0)
         bins = finite / 2
         bins -= self.low / 2
         bins /= width

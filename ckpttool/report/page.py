@@ -36,6 +36,8 @@ class Subject:
     weights: Sequence[histograms.PartValues] = ()
     history: Sequence[Entry] = ()
     pictures: Sequence[str] = ()
+    ref: str | None = None
+    """Which entry of the history of `path` is shown, if not its present state."""
 
 
 def render(subject: Subject) -> str:
@@ -51,7 +53,7 @@ def render(subject: Subject) -> str:
     )
     environment.filters |= {
         "count": lambda number: "unknown" if number is None else f"{number:,}",
-        "figure": lambda number, digits=3: "–" if number is None else f"{number:.{digits}g}",
+        "figure": _figure,
         "size": decimal,
         "private": lambda value: without_folders(str(value)),
         "local": lambda text: without_folders(text, subject.path),
@@ -72,8 +74,12 @@ def render(subject: Subject) -> str:
     )
 
 
+def _figure(number: float | None, digits: int = 3) -> str:
+    return "–" if number is None else f"{number:.{digits}g}"
+
+
 def _shown(value: object) -> object:
-    """Every value passes through here before it is escaped, so that no file can make a page long, or reverse its text."""
+    """Every value passes here before it is escaped, so that no file can make a page long or reverse its text."""
     if hasattr(value, "__html__"):
         return value
     text = str(value)

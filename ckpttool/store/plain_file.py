@@ -1,10 +1,12 @@
 """Writing one file that is no checkpoint, whole or not at all."""
 
 import secrets
+from contextlib import suppress
 from pathlib import Path
 
 from ckpttool.store import disk
 from ckpttool.store.staging import content_of, write_durably
+from ckpttool.store.writer import unwritable
 
 
 def write_whole(path: Path, data: bytes) -> None:
@@ -13,6 +15,9 @@ def write_whole(path: Path, data: bytes) -> None:
     try:
         write_durably(draft, content_of(data))
         disk.replace(draft, path)
+    except OSError as error:
+        raise unwritable(path, error) from error
     finally:
-        disk.remove(draft)
+        with suppress(OSError):
+            disk.remove(draft)
     disk.sync_folder(path.parent)
