@@ -30,6 +30,9 @@ debug_option = click.option(
     "--debug", is_flag=True, expose_value=False, callback=_note_debug, help="Show a traceback with an error."
 )
 model_option = click.option("--model", metavar="NAME", help="One of several models in a folder: name or name_FAMILY.")
+models_option = click.option(
+    "--model", metavar="NAME", multiple=True, help="One of several models in a folder. Once, or once for each path."
+)
 family_option = click.option("--family", metavar="MODULE:CLASS", help="The class of a model of your own.")
 force_option = click.option("--force", is_flag=True, help="Replace an existing destination.")
 set_option = click.option(

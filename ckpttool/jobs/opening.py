@@ -1,8 +1,10 @@
 """From a path that is only read to what it holds. Here `PATH@REF` names an entry of a model's history."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from ckpttool.checkpoint import Checkpoint
+from ckpttool.errors import InputError
 from ckpttool.families.family import Family
 from ckpttool.families.registry import AnyFamily
 from ckpttool.jobs.soundness import is_healthy
@@ -16,6 +18,14 @@ from ckpttool.train.loading import model_at
 def find_source(path: AnyPath, model: str | None = None, find_plain: Finder = find) -> Location:
     """Where to read `path`. What is to be changed in place is found by `find`, which refuses an entry."""
     return referenced(Path(path), model, is_healthy) or find_plain(Path(path), model)
+
+
+def find_sources(paths: Sequence[AnyPath], model: str | Sequence[str] | None) -> list[Location]:
+    """`model` is one name for all the paths, or one for each."""
+    models: list[str | None] = [model] if isinstance(model, str) else [*(model or [None])]
+    if len(models) not in (1, len(paths)):
+        raise InputError(f"There are {len(paths)} paths, but {len(models)} names. Give --model once, or once for each.")
+    return list(map(find_source, paths, models * len(paths)))
 
 
 def open_checkpoint(path: AnyPath, *, model: str | None = None) -> Checkpoint:

@@ -22,7 +22,7 @@ def commit(site: Site, manifest: Manifest) -> None:
 def apply(site: Site, manifest: Manifest) -> None:
     """Safe to repeat after an interruption."""
     disk.sync_folder(site.sidecar)
-    if manifest.files:
+    if manifest.files or manifest.before:
         _replace_files(site, manifest)
     if manifest.adds or manifest.drops:
         _change_history(site, manifest)

@@ -93,7 +93,7 @@ def split_reference(path: Path) -> tuple[Path, str] | None:
 
 def unchangeable(entry: Path) -> InputError:
     return InputError(
-        f"{entry}: PATH@REF names an entry of a model's history, which can only be read. "
+        f"{entry}: this is an entry of a model's history, which can only be read. "
         "Write to another path (--output), or bring the entry back with `ckpt restore PATH REF` and give PATH alone."
     )
 

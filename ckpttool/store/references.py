@@ -8,6 +8,7 @@ from ckpttool.store.catalog import Entry, find_entry
 from ckpttool.store.locate import split_reference, unchangeable
 from ckpttool.store.location import Location
 from ckpttool.store.remains import find_even_if_lost
+from ckpttool.store.site import SIDECAR
 
 
 def referenced(path: Path, model: str | None, is_good: Callable[[Entry], bool]) -> Location | None:
@@ -18,11 +19,14 @@ def referenced(path: Path, model: str | None, is_good: Callable[[Entry], bool]) 
     return find_entry(find_even_if_lost(base, model), ref, is_good).location
 
 
-def refuse_entry(destination: Path) -> None:
-    """A new folder named `model@s3` would hide that entry. Any other name with an @ in it is free."""
+def refuse_entry(target: Path) -> None:
+    """For a path that is to be written. A new `model@s3` would hide that entry; any other name with an @ is free."""
+    if _names_entry(target) or any(folder.match(f"*{SIDECAR}/history") for folder in target.absolute().parents):
+        raise unchangeable(target)
+
+
+def _names_entry(path: Path) -> bool:
     try:
-        is_entry = referenced(destination, None, lambda _entry: True)
+        return referenced(path, None, lambda _entry: True) is not None
     except InputError:
-        return
-    if is_entry:
-        raise unchangeable(destination)
+        return False

@@ -32,7 +32,7 @@ def print_tensors(checkpoint: Checkpoint, pattern: str | None, with_statistics: 
                 rows = folded(rows)
                 is_folded |= len(rows) < len(tensors)
             heading = [name, "dtype", "shape", *(_STATISTICS if with_statistics else ()), *(["role"] if roles else ())]
-            _print_rows(heading, list(_tree(rows)), ends_in_text=bool(roles))
+            print_rows(heading, list(_tree(rows)), ends_in_text=bool(roles))
     if is_folded:
         out.print(
             "", text("Numbers in {braces} stand for blocks that are alike. --match '*' lists each.", "dim"), sep="\n"
@@ -43,8 +43,8 @@ def print_tensors(checkpoint: Checkpoint, pattern: str | None, with_statistics: 
 
 def print_layers(layers: Sequence[LayerSummary]) -> None:
     for part, members in groupby(layers, lambda layer: layer.part):
-        rows = [[f"  {each.name}", each.type, _shape(each.output_shape), f"{each.parameters:,}"] for each in members]
-        _print_rows([part, "layer", "output", "parameters"], rows)
+        rows = [[f"  {each.name}", each.type, as_sides(each.output_shape), f"{each.parameters:,}"] for each in members]
+        print_rows([part, "layer", "output", "parameters"], rows)
 
 
 def _tree(rows: Iterable[Row]) -> Iterator[list[str]]:
@@ -59,7 +59,7 @@ def _tree(rows: Iterable[Row]) -> Iterator[list[str]]:
 
 
 def _describe(tensor: Tensor, with_statistics: bool) -> list[str]:
-    cells = [tensor.dtype.name, _shape(tensor.shape)]
+    cells = [tensor.dtype.name, as_sides(tensor.shape)]
     if with_statistics:
         found = statistics_of(tensor)
         cells += ["-" if value is None else f"{value:.3g}" for value in (found.min, found.max, found.mean, found.std)]
@@ -76,11 +76,11 @@ def _role(key: str, roles: Mapping[str, TensorRole]) -> list[str]:
     return [f"{role.kind} of {(owner and owner.label) or role.owner.removesuffix(_VARIABLE)}"]
 
 
-def _shape(shape: Shape | None) -> str:
+def as_sides(shape: Shape | None) -> str:
     return "unused" if shape is None else "x".join(map(str, shape)) or "scalar"
 
 
-def _print_rows(heading: list[str], rows: list[list[str]], *, ends_in_text: bool = False) -> None:
+def print_rows(heading: list[str], rows: list[list[str]], *, ends_in_text: bool = False) -> None:
     """Aligned by hand: a rich table cuts or folds long names, and takes seconds for thousands of rows."""
     cells = [[text(cell).plain for cell in row] for row in (heading, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*(row for row in cells if len(row) > 1), strict=True)]

@@ -35,11 +35,11 @@ def inspection_document(
         "parts": [_part(checkpoint, part, pattern, with_statistics) for part in checkpoint.parts.values()],
         "omitted": list(map(asdict, checkpoint.omitted)),
     }
-    return _strict(document if layers is None else document | {"layers": list(map(asdict, layers))})
+    return strict(document if layers is None else document | {"layers": list(map(asdict, layers))})
 
 
 def conversion_document(done: Conversion) -> Any:
-    return _strict(
+    return strict(
         {
             "path": done.path,
             "format": done.format,
@@ -83,19 +83,19 @@ def _role(role: TensorRole | None) -> dict[str, Any]:
     return {"role": role.kind, "of": role.owner, "slot": role.slot, "variable": role.label} if role else {}
 
 
-def _strict(value: Any) -> Any:
+def strict(value: Any) -> Any:
     """`value` in JSON's own types, with null for numbers that are not finite."""
     match value:
         case Tensor():
-            return _strict(value.read().tolist())
+            return strict(value.read().tolist())
         case np.generic():
-            return _strict(value.item())
+            return strict(value.item())
         case float():
             return value if math.isfinite(value) else None
         case dict():
-            return {str(key): _strict(item) for key, item in value.items()}
+            return {str(key): strict(item) for key, item in value.items()}
         case list() | tuple() | set():
-            return list(map(_strict, value))
+            return list(map(strict, value))
         case None | int() | str():
             return value
     return str(value)

@@ -1,0 +1,45 @@
+"""`ckpt average`"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ckpttool.cli.command import PATH, Command, force_option, models_option
+from ckpttool.cli.terminal import print_json
+from ckpttool.cli.views.editing import average_document, print_average
+from ckpttool.cli.views.progress import byte_progress
+from ckpttool.jobs.averaging import average
+
+
+def _numbers(_context: click.Context, _parameter: click.Parameter, given: str | None) -> list[float] | None:
+    try:
+        return None if given is None else [float(word) for word in given.split(",")]
+    except ValueError:
+        raise click.BadParameter(f"{given!r} is not a list of numbers, such as 1,2.") from None
+
+
+@click.command("average", cls=Command)
+@click.argument("paths", type=PATH, nargs=-1, required=True, metavar="A B...")
+@click.option("--output", type=PATH, required=True, help="A folder, or a file that ends in .safetensors or .npy.")
+@click.option("--weights", metavar="1,2,...", callback=_numbers, help="One for each input.  [default: all alike]")
+@models_option
+@force_option
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+def command(paths: tuple[Path, ...], as_json: bool, **choices: Any) -> None:
+    """Write the weighted mean of several models' weights.
+
+    Integers, optimizers, options and losses come from the input with the highest iteration.
+    PATH@REF names an entry of a model's history, as `ckpt log` lists them.
+
+    \b
+    Examples:
+      ckpt average model model@s4 model@s3 --output smooth
+      ckpt average a.safetensors b.safetensors --weights 3,1 --output mix.safetensors
+    """
+    with byte_progress("Averaging") as on_progress:
+        done = average(paths, on_progress=on_progress, **choices)
+    if as_json:
+        print_json(average_document(done))
+    else:
+        print_average(done)

@@ -1,0 +1,64 @@
+"""`ckpt edit`"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ckpttool.cli.command import PATH, Command, family_option, force_option, model_option, seed_option, set_option
+from ckpttool.cli.terminal import print_json
+from ckpttool.cli.views.editing import edit_document, print_edit
+from ckpttool.cli.views.progress import byte_progress
+from ckpttool.jobs.editing import edit
+
+
+def _donors(_context: click.Context, _parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Path]:
+    donors: dict[str, Path] = {}
+    for pair in pairs:
+        part, _, other = pair.partition("=")
+        if not (part and other):
+            raise click.BadParameter(f"{pair!r} is not PART=OTHER_MODEL, as in encoder=pretrained/model.")
+        if part in donors:
+            raise click.BadParameter(f"{part} is taken twice.")
+        # Shells leave a ~ alone after an equals sign.
+        donors[part] = Path(other).expanduser() if other.startswith("~/") else Path(other)
+    return donors
+
+
+@click.command("edit", cls=Command)
+@click.argument("path", type=PATH)
+@model_option
+@family_option
+@set_option
+@click.option("--optimizer", metavar="NAME", help="Change the update rule. Its slots start afresh.")
+@click.option("--reinit", multiple=True, metavar="PART", help="Start this part and its slots afresh. Repeatable.")
+@click.option(
+    "--take", multiple=True, metavar="PART=OTHER", callback=_donors, help="Take a part from another model. Repeatable."
+)
+@click.option("--swap-decoders", is_flag=True, help="Exchange decoder_src and decoder_dst.")
+@click.option("--use-ema", is_flag=True, help="Replace the weights with their moving averages.")
+@click.option("--iteration", type=int, metavar="N", help="Set the iteration, to 1 or more.")
+@seed_option
+@click.option("--strip-previews", is_flag=True, help="Remove the preview batch, which holds training pictures.")
+@click.option("--rename", metavar="NAME", help="Give the model another name. Its history goes along.")
+@click.option("--output", type=PATH, help="Save here, and leave PATH as it is.")
+@force_option
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+def command(path: Path, as_json: bool, **choices: Any) -> None:
+    """Change a model without training it.
+
+    All the edits of one call are one commit, which `ckpt restore` undoes. Slots follow their weights.
+    OTHER is a model, an entry of a history as PATH@REF, or one weight file.
+
+    \b
+    Examples:
+      ckpt edit workspace/model --set batch_size=8 --set random_warp=false
+      ckpt edit pretrained --output workspace/model --rename anna --set pretrain=false
+      ckpt edit workspace/model --take inter_B=workspace/model@last-good
+    """
+    with byte_progress("Writing") as on_progress:
+        done = edit(path, on_progress=on_progress, **choices)
+    if as_json:
+        print_json(edit_document(done))
+    else:
+        print_edit(done)

@@ -1,0 +1,135 @@
+"""The screen and the JSON of `ckpt diff`: first which parts moved and how much, then the tensors."""
+
+import math
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ckpttool.cli.terminal import out, say, text
+from ckpttool.cli.views.details import as_sides, print_rows
+from ckpttool.cli.views.document import strict
+from ckpttool.edit.difference import Difference, Pair, TensorDifference, overall
+from ckpttool.edit.distance import Distance
+from ckpttool.tensor import Tensor
+
+_SHOWN_TENSORS = 8
+_MOST_BLOCKS = 40
+_MEASURES = ("moved", "largest", "cosine")
+
+
+def print_difference(found: Difference, *, with_all_tensors: bool) -> None:
+    differing = found.differing
+    count = f"{len(differing):,} of {len(found.tensors):,} tensors differ" if differing else "Every tensor is the same"
+    out.print(text(f"Identical ({len(found.tensors):,} tensors)." if found.identical else f"{count}.", "bold"))
+    for line in _settings(found):
+        say(f"  {line}")
+    if not differing:
+        return
+    rows = [_part_row(name, tensors) for name, tensors in _blocks(found.tensors).items()]
+    print_rows(["Part", "differ", *_MEASURES, ""], rows, ends_in_text=True)
+    listed = differing if with_all_tensors else sorted(differing, key=_notability)[:_SHOWN_TENSORS]
+    print_rows(["Tensor", *_MEASURES], [row for tensor in listed for row in _tensor_rows(tensor)])
+    rest = f" --tensors lists all {len(differing):,}." if len(listed) < len(differing) else ""
+    out.print("", text(f"Moved is the relative L2, |B - A| / |A|.{rest}", "dim"), sep="\n")
+
+
+def difference_document(found: Difference) -> Any:
+    parts = [
+        {"name": name, "role": tensors[0].role, "tensors": len(tensors), "differing": _count(tensors)}
+        | _measures_document(overall(tensors) if any(each.distance for each in tensors) else None)
+        for name, tensors in _by_part(found.tensors).items()
+    ]
+    tensors = [
+        {"name": each.name, "part": each.part, "key": each.key, "status": each.status}
+        | {"a": _side(each.a), "b": _side(each.b)}
+        | _measures_document(each.distance)
+        for each in found.differing
+    ]
+    head = {"identical": found.identical, "family": found.family._asdict(), "iteration": found.iteration._asdict()}
+    return strict(head | {"options": options_document(found.options), "parts": parts, "tensors": tensors})
+
+
+def options_document(options: Mapping[str, Pair]) -> dict[str, Any]:
+    return {key: pair._asdict() for key, pair in options.items()}
+
+
+def option_change(pair: Pair) -> str:
+    return " -> ".join("(none)" if value is None else str(strict(value)) for value in pair)
+
+
+def _settings(found: Difference) -> Iterator[str]:
+    if found.family.a != found.family.b:
+        yield f"family: {option_change(found.family)}"
+    if found.iteration.a != found.iteration.b:
+        yield "iteration: " + " -> ".join("(none)" if count is None else f"{count:,}" for count in found.iteration)
+    if None not in found.family:  # beside bare tensors, every option would be listed
+        yield from (f"{key}: {option_change(pair)}" for key, pair in found.options.items())
+    casts = Counter(f"{t.a.dtype} -> {t.b.dtype}" for t in found.tensors if t.a and t.b and t.a.dtype != t.b.dtype)
+    yield from (f"dtype: {cast} in {count:,} of the tensors" for cast, count in casts.items())
+
+
+def _by_part(tensors: Sequence[TensorDifference]) -> dict[str, list[TensorDifference]]:
+    parts = defaultdict(list)
+    for tensor in tensors:
+        parts[tensor.part].append(tensor)
+    return parts
+
+
+def _blocks(tensors: Sequence[TensorDifference]) -> dict[str, list[TensorDifference]]:
+    """The parts. A file that is all one part is divided where its names first branch."""
+    parts, blocks = _by_part(tensors), defaultdict(list)
+    shared = len(os.path.commonprefix([tensor.name for tensor in tensors]))  # noqa: RUF071 - these are no paths
+    for tensor in tensors:
+        blocks[tensor.name[:shared] + re.split("[./]", tensor.name[shared:])[0]].append(tensor)
+    return blocks if len(parts) == 1 and len(blocks) <= min(_MOST_BLOCKS, len(tensors) - 1) else parts
+
+
+def _part_row(name: str, tensors: Sequence[TensorDifference]) -> list[str]:
+    statuses = Counter(tensor.status for tensor in tensors)
+    notes = [f"{count:,} {status}" for status, count in statuses.items() if status not in ("same", "changed")]
+    found = overall(tensors)
+    notes += [f"{found.non_finite:,} not finite"] if found.non_finite else []
+    measures = _measures(found) if found.differs else [""] * len(_MEASURES)
+    return [name, f"{_count(tensors):,}/{len(tensors):,}", *measures, ", ".join(notes)]
+
+
+def _tensor_rows(tensor: TensorDifference) -> Iterator[list[str]]:
+    """A row of one cell is a line of its own, which keeps long names and notes from widening the table."""
+    if tensor.distance is None:
+        shapes = " -> ".join(as_sides(side.shape) for side in (tensor.a, tensor.b) if side)
+        yield [f"{tensor.name}  {tensor.status}, {shapes}"]
+        return
+    yield [tensor.name, *_measures(tensor.distance)]
+    if tensor.distance.non_finite:
+        yield [f"  and NaN or infinity in {tensor.distance.non_finite:,} of its values, which these leave out"]
+
+
+def _notability(tensor: TensorDifference) -> tuple[bool, bool, bool, float]:
+    """Lowest first: NaNs, then weights before slots, and of those what has moved most."""
+    found = tensor.distance or Distance()
+    moved = found.relative_l2 if math.isfinite(found.relative_l2) else 0  # a bias that left zero is no news
+    return not found.non_finite, tensor.role != "weights", tensor.distance is None, -moved
+
+
+def _measures(found: Distance) -> list[str]:
+    moved = 100 * found.relative_l2
+    return [
+        "from 0" if not found.a_squared and moved else f"{moved:,.0f}%" if 100 <= moved < 1e7 else f"{moved:.3g}%",
+        f"{found.largest:.3g}",
+        "-" if math.isnan(found.cosine) else f"{found.cosine:.6f}",
+    ]
+
+
+def _measures_document(found: Distance | None) -> dict[str, Any]:
+    values = (found.largest, found.relative_l2, found.cosine, found.non_finite) if found else (None,) * 4
+    return dict(zip(("largest_difference", "relative_l2", "cosine", "non_finite"), values, strict=True))
+
+
+def _side(tensor: Tensor | None) -> dict[str, Any] | None:
+    return {"dtype": tensor.dtype.name, "shape": tensor.shape} if tensor else None
+
+
+def _count(tensors: Sequence[TensorDifference]) -> int:
+    return sum(tensor.status != "same" for tensor in tensors)

@@ -1,0 +1,110 @@
+"""What differs between two checkpoints."""
+
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from ckpttool.checkpoint import Checkpoint, Role
+from ckpttool.edit.distance import Distance, distance
+from ckpttool.edit.pairing import Member, are_comparable, members
+from ckpttool.tensor import Tensor
+
+_THREADS = 2  # as for a scan: more would make a hard disk seek
+
+
+class Pair(NamedTuple):
+    """A value on both sides. None where a side has none."""
+
+    a: Any
+    b: Any
+
+
+@dataclass(frozen=True)
+class TensorDifference:
+    name: str
+    part: str
+    key: str
+    role: Role
+    a: Tensor | None
+    b: Tensor | None
+    distance: Distance | None
+    """None unless both sides have the tensor, in one shape."""
+
+    @property
+    def status(self) -> Literal["same", "changed", "reshaped", "added", "removed"]:
+        """Equal values are the same, whatever their dtypes."""
+        if self.distance:
+            return "changed" if self.distance.differs else "same"
+        return "added" if self.a is None else "removed" if self.b is None else "reshaped"
+
+
+@dataclass(frozen=True)
+class Difference:
+    """From A to B. The name, the seed, the loss history and the previews are not compared."""
+
+    family: Pair
+    iteration: Pair
+    options: dict[str, Pair]
+    """Those that differ."""
+    tensors: list[TensorDifference]
+    """All, also those that are the same."""
+
+    @property
+    def differing(self) -> list[TensorDifference]:
+        return [tensor for tensor in self.tensors if tensor.status != "same"]
+
+    @property
+    def identical(self) -> bool:
+        return all(a == b for a, b in (self.family, self.iteration)) and not (self.options or self.differing)
+
+
+def difference(a: Checkpoint, b: Checkpoint) -> Difference:
+    in_a, in_b = members(a, b), members(b, a)
+    # A part's name says more than a lone file's does.
+    places = in_b if a.is_lone_part and not b.is_lone_part else in_a
+
+    def compare(name: str) -> TensorDifference:
+        part, key = places.get(name) or in_a.get(name) or in_b[name]
+        old, new = _tensor(in_a.get(name)), _tensor(in_b.get(name))
+        found = distance(old, new) if old and new and are_comparable(old, new) else None
+        return TensorDifference(name, _part_name(part.name, a, b), key, part.role, old, new, found)
+
+    with ThreadPoolExecutor(_THREADS, "diff") as pool:
+        tensors = list(pool.map(compare, in_a | in_b))
+    options = differing_options(a.options, b.options)
+    return Difference(Pair(a.family, b.family), Pair(a.iteration, b.iteration), options, tensors)
+
+
+def differing_options(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, Pair]:
+    return {key: Pair(a.get(key), b.get(key)) for key in {**a, **b} if not _is_same(a.get(key), b.get(key))}
+
+
+def overall(tensors: Iterable[TensorDifference]) -> Distance:
+    """Of all their values as one vector. A step counter would drown the slots, so floats go first."""
+    measured = [(each.distance, each.a.is_float) for each in tensors if each.distance and each.a]
+    has_floats = any(is_float for _, is_float in measured)
+    return sum((found for found, is_float in measured if is_float == has_floats), Distance())
+
+
+def _tensor(member: Member | None) -> Tensor | None:
+    return member.tensor if member else None
+
+
+def _part_name(name: str, a: Checkpoint, b: Checkpoint) -> str:
+    """Two lone files are one part, whatever each is called."""
+    return next(iter(a.parts)) if a.is_lone_part and b.is_lone_part else name
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    match a, b:
+        case Tensor(), Tensor():
+            return are_comparable(a, b) and _is_same(a.read().ravel().tolist(), b.read().ravel().tolist())
+        case dict(), dict():
+            return a.keys() == b.keys() and all(_is_same(a[key], b[key]) for key in a)
+        case (list() | tuple(), list() | tuple()):
+            return len(a) == len(b) and all(map(_is_same, a, b))
+    a, b = (each.item() if isinstance(each, np.generic) else each for each in (a, b))
+    return bool(a == b or (a != a and b != b))

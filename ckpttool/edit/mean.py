@@ -1,0 +1,112 @@
+"""The weighted mean of several checkpoints' weights, summed in float64 as they stream by."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ckpttool.checkpoint import Checkpoint, Part
+from ckpttool.edit.agreement import first_of, unlike_options, unlike_tensors
+from ckpttool.edit.pairing import Member, in_step, members, wide_type
+from ckpttool.errors import InputError
+from ckpttool.tensor import Array, DType, Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """One input of a mean. `label` is what a message calls it."""
+
+    label: str
+    checkpoint: Checkpoint
+    weight: float
+
+
+def checked_weights(weights: Sequence[float] | None, count: int) -> Sequence[float]:
+    if weights is None:
+        return [1.0] * count
+    if len(weights) != count:
+        raise InputError(f"There are {count} models, but {len(weights)} weights. Give one weight for each.")
+    if not math.isfinite(size := sum(map(abs, weights))):
+        raise InputError("The weights must be finite numbers, such as 1,2.")
+    if abs(math.fsum(weights)) <= 1e-12 * size:  # 0.1 + 0.2 - 0.3 is not quite 0
+        raise InputError("The weights sum to zero, so there is no mean. Give others, such as 1,2.")
+    return weights
+
+
+def newest(terms: Sequence[Term]) -> Term:
+    """The first of those with the highest iteration."""
+    return max(terms, key=lambda term: term.checkpoint.iteration or 0)
+
+
+def is_averaged(part: Part, tensor: Tensor) -> bool:
+    return part.role == "weights" and (tensor.is_float or tensor.dtype.kind == "c")
+
+
+def mean(terms: Sequence[Term]) -> Checkpoint:
+    """The newest checkpoint, with the mean in place of each weight that is not an integer."""
+    base = newest(terms)
+    if not any(is_averaged(part, t) for part in base.checkpoint.parts.values() for t in part.tensors.values()):
+        raise InputError(f"{base.label}: it holds no floating-point weights, so there is nothing to average.")
+    twins = [_twins(base, term) for term in terms]
+    counted = [number for number, term in enumerate(terms) if term.weight]
+
+    def averaged(part: Part, key: str, tensor: Tensor) -> Tensor:
+        if not is_averaged(part, tensor):
+            return tensor
+        tensors = [twins[number][part.name, key] for number in counted]
+        name, dtype = key if base.checkpoint.has_one_namespace else f"{part.name}/{key}", _widest([tensor, *tensors])
+        return Tensor(dtype, tensor.shape, lambda: _blocks(name, tensors, [terms[n] for n in counted], dtype))
+
+    return base.checkpoint.map(averaged)
+
+
+def _twins(base: Term, term: Term) -> dict[tuple[str, str], Tensor]:
+    """The term's tensor for each weight of the base, by the part and key that it has there."""
+    ours, theirs = members(base.checkpoint, term.checkpoint), members(term.checkpoint, base.checkpoint)
+    # A foreign file does not tell its slots from its weights, so one side's word that it is a slot is enough.
+    slots = {name for side in (ours, theirs) for name, (part, _) in side.items() if part.role != "weights"}
+
+    def weights(side: dict[str, Member]) -> dict[str, Tensor]:
+        return {name: member.tensor for name, member in side.items() if name not in slots}
+
+    unlike = unlike_tensors(weights(ours), weights(theirs))
+    if unlike := unlike or unlike_options(base.checkpoint, term.checkpoint, base.checkpoint.parts):
+        raise InputError(
+            f"{term.label} does not fit {base.label}: {first_of(unlike)}. Average only models of one architecture."
+        )
+    return {(member.part.name, member.key): theirs.get(name, member).tensor for name, member in ours.items()}
+
+
+def _widest(tensors: Sequence[Tensor]) -> DType:
+    """A type that holds the values of all. float16 and bfloat16 meet in float32."""
+    dtypes = {tensor.dtype for tensor in tensors}
+    return dtypes.pop() if len(dtypes) == 1 else np.result_type(np.float32, *(d for d in dtypes if d.itemsize > 2))
+
+
+def _blocks(name: str, tensors: Sequence[Tensor], terms: Sequence[Term], dtype: DType) -> Iterator[Array]:
+    wide, total = wide_type(tensors), math.fsum(term.weight for term in terms)
+    for blocks in in_step(tensors):
+        with np.errstate(over="ignore", invalid="ignore"):
+            summed, *others = (_scaled(block, term.weight, wide) for block, term in zip(blocks, terms, strict=True))
+            for other in others:
+                summed += other
+            result = np.divide(summed, total, out=summed).astype(dtype)
+        if not (is_finite := np.isfinite(result)).all():
+            result[~is_finite] = _shared_infinities(name, [block[~is_finite] for block in blocks], terms)
+        yield result
+
+
+def _scaled(block: Array, weight: float, wide: DType) -> Array:
+    values = block.astype(wide)
+    return values if weight == 1 else np.multiply(values, weight, out=values)
+
+
+def _shared_infinities(name: str, values: Sequence[Array], terms: Sequence[Term]) -> Array:
+    """Where a mean is not finite, all inputs must hold one infinity, as an attention mask does."""
+    if all(np.isinf(each).all() and np.array_equal(each, values[0]) for each in values):
+        return values[0]
+    for each, term in zip(values, terms, strict=True):
+        if not np.isfinite(each).all():
+            raise InputError(f"{term.label}: {name} holds NaN or infinity, which would spoil the mean. Leave it out.")
+    raise InputError(f"The mean of {name} overflows its type. Choose weights that are not negative.")

@@ -1,0 +1,16 @@
+"""Comparing two checkpoints."""
+
+from collections.abc import Sequence
+
+from ckpttool.edit.difference import Difference, difference
+from ckpttool.jobs.opening import find_sources
+from ckpttool.jobs.progress import OnProgress, counted_together
+from ckpttool.store.access import AnyPath
+
+
+def diff(
+    a: AnyPath, b: AnyPath, *, model: str | Sequence[str] | None = None, on_progress: OnProgress | None = None
+) -> Difference:
+    """Read both in full, and say what changed from `a` to `b`. `model` is one name for both, or one for each."""
+    checkpoints = [location.read().whole() for location in find_sources([a, b], model)]
+    return difference(*counted_together(checkpoints, on_progress))

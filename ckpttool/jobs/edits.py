@@ -1,0 +1,119 @@
+"""What a user wants changed in a model, and the order in which it happens."""
+
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ckpttool.checkpoint import Checkpoint, Part
+from ckpttool.errors import InputError, concerning
+from ckpttool.families.registry import AnyFamily, known_family
+from ckpttool.health.findings import fit_findings
+from ckpttool.jobs import surgery
+from ckpttool.jobs.creation import checked_name
+from ckpttool.jobs.opening import find_source
+from ckpttool.store.access import AnyPath
+from ckpttool.store.locate import find_all
+from ckpttool.store.location import STATE, Location
+from ckpttool.tensor import Tensor
+from ckpttool.train.loading import read_stored
+from ckpttool.train.restore import restore
+
+_ITERATION_LIMIT = 2**63
+
+
+@dataclass(frozen=True)
+class Edits:
+    """They happen in the order of these fields, so `reinit` and `take` name parts of the result."""
+
+    use_ema: bool = False
+    swap_decoders: bool = False
+    options: Mapping[str, Any] = field(default_factory=dict)
+    reinit: Collection[str] = ()
+    seed: int | None = None
+    take: Mapping[str, AnyPath] = field(default_factory=dict)
+    iteration: int | None = None
+    strip_previews: bool = False
+    rename: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.iteration is not None and not 1 <= self.iteration < _ITERATION_LIMIT:
+            reason = "At 0, DeepFaceLab takes a model for new and overwrites it. " * (self.iteration < 1)
+            raise InputError(f"The iteration cannot be {self.iteration}. {reason}Give a count from 1.")
+        if both := [part for part in self.take if part in self.reinit]:
+            raise InputError(f"{both[0]} cannot both start afresh and be taken from another model. Choose one.")
+
+    def read(self, location: Location) -> Checkpoint:
+        """Damage does not matter in a part that is to be replaced."""
+        return read_stored(location, self.options, [*self.reinit, *self.take])
+
+    def apply(self, checkpoint: Checkpoint, location: Location, family: AnyFamily | None) -> Checkpoint:
+        """Lazily. Only `options`, `reinit` and taking a part that the model lacks need the model's class."""
+        donors = {part: _donor(path, part) for part, path in self.take.items()}
+        with concerning(location.path):
+            self._require_model(checkpoint)
+            if self.use_ema:
+                checkpoint = surgery.with_averaged_weights(checkpoint)
+            if self.swap_decoders:
+                checkpoint = surgery.with_decoders_swapped(_upgraded(checkpoint))
+        if self.seed is not None:
+            checkpoint = replace(checkpoint, seed=self.seed)
+        afresh = [*self.reinit, *(part for part in self.take if part not in checkpoint.parts)]
+        if self.options or afresh:
+            checkpoint = _rebuilt(checkpoint, location, self.options, afresh, family)
+        with concerning(location.path):
+            for part, donor in donors.items():
+                checkpoint = surgery.with_part_of(_upgraded(checkpoint), part, donor, str(self.take[part]))
+        for finding in fit_findings(location, checkpoint):
+            if finding.is_error:
+                raise finding.damage
+        return replace(
+            checkpoint,
+            iteration=self.iteration or checkpoint.iteration,
+            previews=None if self.strip_previews else checkpoint.previews,
+        )
+
+    def named(self, checkpoint: Checkpoint) -> Checkpoint:
+        return checkpoint if self.rename is None else replace(checkpoint, name=self.rename)
+
+    def _require_model(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.family is None and replace(self, use_ema=False) != Edits():
+            raise InputError("these are tensors without a model's options, so only --use-ema applies. Give the model.")
+        checked_name(known_family(checkpoint.family), self.rename)
+
+
+def _donor(path: AnyPath, part: str) -> Checkpoint:
+    """Its other parts may be damaged."""
+    reading = find_source(path, None, _only_model).read()
+    if damage := reading.damage.get(part) or reading.damage.get(STATE):
+        raise damage
+    return _upgraded(reading.checkpoint)
+
+
+def _only_model(path: Path, _model: str | None) -> Location:
+    location, *others = find_all(path)
+    if others:
+        *_, example = location.files().values()
+        raise InputError(f"{path}: the folder holds several models. Name one by its file, as in {example}.")
+    return location
+
+
+def _upgraded(checkpoint: Checkpoint) -> Checkpoint:
+    """In early layouts the keys do not say whose slots they are, and the dense layers have another order."""
+    with suppress(InputError):  # a retired layout is left as it is
+        if family := known_family(checkpoint.family):
+            return checkpoint.with_parts(family.upgrade(checkpoint).parts.values())
+    return checkpoint
+
+
+def _rebuilt(
+    stored: Checkpoint, location: Location, options: Mapping[str, Any], afresh: list[str], family: AnyFamily | None
+) -> Checkpoint:
+    def as_stored(part: Part, key: str, tensor: Tensor) -> Tensor:
+        """A model computes in float32, but one that was stored in half precision stays so."""
+        old = stored.parts[part.name].tensors.get(key) if part.name in stored.parts else None
+        return tensor.astype(old.dtype) if old else tensor
+
+    restored = restore(stored, location, options=options, reinit=afresh, family=family, may_lack=["optimizer"])
+    return restored.checkpoint().map(as_stored)

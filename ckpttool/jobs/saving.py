@@ -1,0 +1,49 @@
+"""Saving the result of an edit or an average."""
+
+import logging
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ckpttool.checkpoint import Checkpoint
+from ckpttool.formats.detect import Format
+from ckpttool.jobs.conversion import adapted
+from ckpttool.jobs.progress import OnProgress, counted
+from ckpttool.store import entry_ids
+from ckpttool.store.access import AnyPath
+from ckpttool.store.locate import destination
+from ckpttool.store.location import Location
+from ckpttool.store.references import refuse_entry
+from ckpttool.store.writer import Writer, writing
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Saved:
+    path: Path
+    format: Format
+    name: str | None
+    iteration: int | None
+    kept: str | None
+    """The id under which the history has what was replaced. Restoring it undoes the change."""
+
+    @classmethod
+    def by(cls, writer: Writer, checkpoint: Checkpoint) -> "Saved":
+        kept = entry_ids.id_of(writer.kept.name) if writer.kept else None
+        return cls(writer.location.path, writer.location.format, checkpoint.name, checkpoint.iteration, kept)
+
+
+def writing_output(output: AnyPath, checkpoint: Checkpoint, force: bool) -> AbstractContextManager[Writer]:
+    """If the writer finds files there, read the inputs again: taking the lock may have finished a save of one."""
+    refuse_entry(Path(output))
+    return writing(destination(Path(output), checkpoint), overwrite=force, keep=True)
+
+
+def save(writer: Writer, checkpoint: Checkpoint, origin: Location, on_progress: OnProgress | None) -> None:
+    target = writer.location
+    if checkpoint.previews is not None and target.format == "safetensors" != origin.format:
+        log.warning("The preview batch holds training pictures and is left out.")
+        checkpoint = replace(checkpoint, previews=None)
+    checkpoint = adapted(checkpoint, target, keep_previews=True)
+    writer.save(counted(checkpoint, on_progress), finite_only=checkpoint.family is not None)

@@ -1,0 +1,57 @@
+"""Which of the optimizers' tensors belong to a network, told from the keys alone so that no class is needed."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any, NamedTuple
+
+from ckpttool.checkpoint import Checkpoint, Part
+from ckpttool.errors import InputError
+from ckpttool.optim.keys import EMA, EMA_COUNT, parse_slot_key, rules_for
+from ckpttool.optim.rules import RULES
+
+
+class Slot(NamedTuple):
+    optimizer: str
+    name: str
+    weight: str
+    """The weight's key in its own part."""
+
+    @property
+    def is_average(self) -> bool:
+        return self.name in (EMA, EMA_COUNT)
+
+
+def slots_of(checkpoint: Checkpoint, part: str) -> dict[Slot, str]:
+    """Each slot of the part's weights, with its key in its optimizer."""
+    by_scope: defaultdict[str, dict[Slot, str]] = defaultdict(dict)
+    for optimizer in checkpoint.parts.values():
+        for key in optimizer.tensors if optimizer.role == "optimizer" else ():
+            if parsed := parse_slot_key(key):
+                scope, _, weight = parsed[1].partition("/")
+                by_scope[scope][Slot(optimizer.name, parsed[0], weight)] = key
+
+    def fits(scope: str, name: str) -> bool:
+        return name in checkpoint.parts and all(s.weight in checkpoint.parts[name].tensors for s in by_scope[scope])
+
+    if part in by_scope:
+        return by_scope[part]
+    # Slot keys have the network's own name, which need not be its file's: SAEHD's GAN is D_src.
+    scopes = [scope for scope in by_scope if fits(scope, part) and not fits(scope, scope)]
+    if scopes[1:]:
+        raise InputError(f"the slots of {part} may be those of {' or of '.join(scopes)}. Name it after its part.")
+    return by_scope[scopes[0]] if scopes else {}
+
+
+def rule_name(optimizer: Part, options: Mapping[str, Any]) -> str | None:
+    """Several rules name their slots alike, and only the options tell those apart."""
+    rules = rules_for(optimizer.tensors)
+    return next((rule for rule in rules if rule == options.get("optimizer")), next(iter(rules), None))
+
+
+def starting_value(slot: Slot, checkpoint: Checkpoint) -> float:
+    name = rule_name(checkpoint.parts[slot.optimizer], checkpoint.options)
+    if name is None or slot.is_average:
+        return 0
+    rule, options = RULES[name], checkpoint.options
+    return rule(**{each.name: options[each.name] for each in fields(rule) if each.name in options}).start(slot.name)
