@@ -19,11 +19,15 @@ def check_options(mending: Mending, given: Mapping[str, Any]) -> None:
     if STATE in mending.broken or _fits(mending, {}):
         return
     if given and _fits(mending, given):
-        mending.model = replace(mending.model, options=mending.model.options | dict(given))
-        mending.done(Step("set-options", f"Set {', '.join(given)}, with which the weights fit", part=STATE))
-    elif summary.options and _fits(mending, summary.options):  # data.dat is another model's
-        mending.broken[STATE], mending.remains = "shape-mismatch", Checkpoint({})
-        mending.iteration = summary.iteration or mending.iteration
+        _set_options(mending, given, "as given")
+    elif summary.options and _fits(mending, summary.options):
+        if summary.iteration == mending.iteration:
+            stored = mending.model.options
+            wrong = {key: value for key, value in summary.options.items() if str(stored.get(key)) != str(value)}
+            _set_options(mending, wrong, "as the summary says")
+        else:  # data.dat is another model's
+            mending.broken[STATE], mending.remains = "shape-mismatch", Checkpoint({})
+            mending.iteration = summary.iteration or mending.iteration
 
 
 def mend_state(mending: Mending, given: Mapping[str, Any]) -> None:
@@ -38,6 +42,12 @@ def mend_state(mending: Mending, given: Mapping[str, Any]) -> None:
     sound = model.with_parts(part for name, part in model.parts.items() if name not in mending.broken)
     older = next((copy.checkpoint for copy in mending.donors.earlier(mending.iteration, STATE)), None)
     mending.take_state(*rebuild_state(mending.location, sound, mending.remains, mending.live.summary, older, given))
+
+
+def _set_options(mending: Mending, changes: Mapping[str, Any], how: str) -> None:
+    mending.model = replace(mending.model, options=mending.model.options | dict(changes))
+    settings = ", ".join(f"{key}={value}" for key, value in changes.items())
+    mending.done(Step("set-options", f"Set {settings}, {how}. With that the weights fit", part=STATE))
 
 
 def _fits(mending: Mending, changes: Mapping[str, Any]) -> bool:

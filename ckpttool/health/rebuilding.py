@@ -57,7 +57,7 @@ def rebuild_state(
     if unknown := [
         name for name in inference.unknown if not any(name in told for told in (*witnesses.values(), given))
     ]:
-        raise _unrevealed(location, summary, unknown, inference.options)
+        raise _unrevealed(location, summary, unknown, inference.options, given)
     options: dict[str, Any] = {}
     sources = ["--set"] if given else []
     for name, told in (witnesses | {"the shapes": inference.options}).items():
@@ -66,7 +66,7 @@ def rebuild_state(
             sources.append(name)
     options |= given
     if options.get("gan_power") and "GAN" in model.parts and "gan_patch_size" not in options:
-        raise _unrevealed(location, summary, ["gan_patch_size"], {})
+        raise _unrevealed(location, summary, ["gan_patch_size"], inference.options, given)
     defaults = _defaults(model.family, options)
 
     history = max(remains.loss_history, older.loss_history if older else Table(), key=len)
@@ -109,7 +109,9 @@ def _defaults(family_name: str | None, options: Mapping[str, Any]) -> dict[str, 
     return {name: value for name, value in values.items() if name not in options and declared[name].stored}
 
 
-def _unrevealed(folder: ModelFolder, summary: Summary, names: list[str], proven: Mapping[str, Any]) -> NoRepairError:
+def _unrevealed(
+    folder: ModelFolder, summary: Summary, names: list[str], proven: Mapping[str, Any], given: Mapping[str, Any]
+) -> NoRepairError:
     why = "there is no summary"
     if SUMMARY in folder.files():
         why = f"the summary {'is of another model' if _contradicted(summary.options, proven) else 'has no such line'}"
@@ -120,5 +122,6 @@ def _unrevealed(folder: ModelFolder, summary: Summary, names: list[str], proven:
     if last.keys() >= {*names} and not _contradicted(last, proven):
         values = " and ".join(f"{name}={last[name]}" for name in names)
         sentences.append(f"The model last created in this folder, which may be another one, had {values}.")
-    flags = [word for name in names for word in ("--set", f"{name}={name.upper()}")]
+    settings = {**given, **{name: name.upper() for name in names}}
+    flags = [word for name, value in settings.items() for word in ("--set", f"{name}={value}")]
     return NoRepairError(f"{' '.join(sentences)} Fill in what you chose: `{command_line('repair', folder, *flags)}`.")

@@ -8,7 +8,9 @@ from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import DamageError
 from ckpttool.families.inference import infer_options
 from ckpttool.families.registry import known_family
+from ckpttool.formats.detect import detect
 from ckpttool.formats.leras import is_optimizer_name
+from ckpttool.formats.source import Source
 from ckpttool.formats.summary import Summary
 from ckpttool.health.findings import Finding, fit_findings
 from ckpttool.health.fit import missing_part, missing_tensors
@@ -21,6 +23,7 @@ from ckpttool.store.discovery import DATA
 from ckpttool.store.location import STATE, Location, Reading
 from ckpttool.store.model_folder import ModelFolder
 from ckpttool.store.notes import Notes
+from ckpttool.store.shards import WHOLE
 from ckpttool.tensor import Tensor
 
 
@@ -87,8 +90,11 @@ def examine(location: Location, on_progress: OnProgress | None = None) -> Examin
 
 def _read(location: Location) -> Reading:
     try:
-        if not location.files():
+        if not (files := location.files()):
             raise DamageError(location.path, "missing-part", "the model's files are gone")
+        for path in files.values() if location.format == "safetensors" else ():
+            if path.suffix.lower() == WHOLE:
+                detect(Source.at(path))  # says what a file is that only its name made one of these
         return location.read()
     except DamageError as error:
         return Reading(Checkpoint({}), {STATE: error})

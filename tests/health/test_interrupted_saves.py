@@ -1,0 +1,92 @@
+"""DeepFaceLab stops at each point of a save. The repair ends with networks of one iteration, or says otherwise."""
+
+import pickle
+
+import pytest
+
+from tests.health.damage import (
+    NETWORKS,
+    actions,
+    autobackup,
+    file_of,
+    findings,
+    named,
+    repaired,
+    saved_by_ckpt,
+    temporary_of,
+    train,
+    zero_fill,
+)
+from tests.helpers import exact, unpickle
+from tests.paths import FOLDERS
+
+STAGES = ("before", "in", "written", "deleted")
+STOPS = [(part, stage) for part in (*NETWORKS, "src_dst_opt", "data") for stage in STAGES]
+OLD = FOLDERS / "saehd-liae-ud"
+
+
+def networks(model):
+    return [exact(unpickle(file_of(model, part))) for part in NETWORKS]
+
+
+@pytest.mark.parametrize(("part", "stage"), STOPS)
+def test_with_a_copy_of_the_save_before(ckpt, model, part, stage):
+    autobackup(model)
+    new = train(model, stop_at=part, stage=stage)
+    codes = {code for _, code, _ in named(ckpt, model, code=int(stage == "deleted"))}
+    assert ("torn-save" in codes, "orphan-temp" in codes) == ((part, stage) != ("data", "deleted"), stage != "before")
+    # Without a .tmp to show how far the save got, only the optimizer's step tells that the networks are all new.
+    is_finished = STOPS.index((part, stage)) >= STOPS.index(("decoder", "written"))
+    is_finished &= (part, stage) != ("src_dst_opt", "before")
+    assert repaired(ckpt, model)["iteration"] == (30 if is_finished else 20)
+    assert networks(model) == ([exact(pickle.loads(new[name])) for name in NETWORKS] if is_finished else networks(OLD))
+    assert findings(ckpt, model, code=0) == []
+    assert not list(model.glob("*.tmp"))
+
+
+@pytest.mark.parametrize("also_lost", [None, "summary", "data"])
+def test_mixing_is_said(ckpt, model, also_lost):
+    new = train(model, stop_at="inter_AB", stage="deleted")
+    if also_lost:
+        zero_fill(file_of(model, also_lost))
+    assert "This mixes the last two saves" in ckpt("repair", model, code=1).out
+    assert actions(repaired(ckpt, model))[-1] == "mix-saves"
+    assert networks(model) == [*(exact(pickle.loads(new[name])) for name in NETWORKS[:2]), *networks(OLD)[2:]]
+
+
+def test_a_torn_save_without_a_copy_stays(ckpt, model):
+    train(model, stop_at="decoder")
+    done = repaired(ckpt, model, code=1)
+    assert (done["applied"], done["steps"]) == (False, [])
+    assert "can be trained as it is" in done["obstacle"]
+
+
+def test_the_digests_show_that_no_network_was_replaced(ckpt, model):
+    saved_by_ckpt(model)
+    train(model, stop_at="encoder")
+    assert actions(repaired(ckpt, model)) == ["abandon-save"]
+    assert networks(model) == networks(OLD)
+
+
+def test_a_whole_temporary_replaces_zeros(ckpt, model):
+    temporary_of(model, "decoder").write_bytes(file_of(model, "decoder").read_bytes())
+    assert named(ckpt, model, code=0) == {("warning", "orphan-temp", "tiny_SAEHD_decoder.npy.tmp")}
+    zero_fill(file_of(model, "decoder"))
+    assert actions(repaired(ckpt, model)) == ["adopt-temp"]
+    assert networks(model) == networks(OLD)
+
+
+def test_a_temporary_from_before_ckpts_own_save_is_not_adopted(ckpt, model):
+    stale = file_of(model, "decoder").read_bytes()
+    train(model)
+    saved_by_ckpt(model)
+    temporary_of(model, "decoder").write_bytes(stale)
+    zero_fill(file_of(model, "decoder"))
+    assert not repaired(ckpt, model, code=1)["applied"]
+
+
+def test_a_cut_temporary_is_not_adopted(ckpt, backed_up):
+    train(backed_up, stop_at="encoder", stage="in")
+    file_of(backed_up, "encoder").unlink()
+    assert actions(repaired(ckpt, backed_up)) == ["go-back"]
+    assert networks(backed_up) == networks(OLD)
