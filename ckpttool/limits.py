@@ -1,13 +1,46 @@
-"""Bounds on whatever a file can inflate, each well above real use. docs/limits.md lists them."""
+"""Bounds on whatever a file can inflate, each well above real use. docs/limits.md says what each one bounds."""
 
+# Any format
 HEADER_BYTES = 100_000_000  # the safetensors library's own bound
-TENSORS = 1_000_000
+JSON_VALUES = 5_000_000
+TENSORS = 500_000
 RANK = 32
+TENSOR_VALUES = 2**48
+NAME_CHARACTERS = 4_096
 NESTING = 32
-PICKLE_OBJECTS = 100_000_000
+SHARDS = 99_999  # as many as five digits can number
+
+# A model
+PARAMETERS = 10_000_000_000
+PARTS = 10_000
+OPTIONS = 10_000
+OPTION_VALUES = 1_000_000
+EXTRA_VALUES = 10_000_000
 HISTORY_ROWS = 50_000_000
 HISTORY_COLUMNS = 64
-PARAMETERS = 10_000_000_000
+HISTORY_VALUES = 100_000_000
+HISTORY_BLOCKS = 100_000
+
+# Pickles
+PICKLE_STEPS = 1_500_000
+PICKLE_MEMO_INDEX = 1_000_000_000
+PICKLE_TEXT_BYTES = 100_000_000
+PICKLE_INTEGER_BYTES = 1_024
+PICKLE_EXPANSION = 16  # times the pickle's own size, on top of PICKLE_FREE_BYTES
+PICKLE_FREE_BYTES = 16_000_000
+PICKLE_FREE_VALUES = 100_000
+
+# Zips and .npz
+ZIP_LIST_BYTES = 32_000_000
 ZIP_EXPANSION = 200  # times the zip's own size, for one that expands to more than ZIP_FREE_BYTES
 ZIP_FREE_BYTES = 256_000_000
-SHARDS = 99_999  # as many as five digits can number
+NPY_HEADER_BYTES = 10_000  # NumPy's own bound
+
+# TensorFlow
+PROTOBUF_FIELDS = 1_000_000
+
+# Faces
+PAK_BYTES_PER_ALLOWANCE = 32_000_000
+PICTURE_BYTES = 256_000_000
+PICTURE_SIDE = 8_192
+JPEG_SEGMENTS = 100_000

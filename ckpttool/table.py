@@ -1,12 +1,12 @@
 """Rows of numbers, such as a loss history, held as one array."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
 import numpy as np
 
-from ckpttool.tensor import Array
+from ckpttool.tensor import Array, Shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,17 +23,17 @@ class Table:
     @classmethod
     def stack(cls, blocks: Sequence[Array]) -> "Table":
         """The rows of several two-dimensional arrays, end to end."""
-        blocks = [block for block in blocks if len(block)]
-        widths = [block.shape[1] for block in blocks]
-        if not blocks:
-            return cls()
-        if len(set(widths)) == 1:
-            return cls(np.concatenate(blocks, dtype=np.float64))
-        padded = [
-            np.pad(block, [(0, 0), (0, max(widths) - block.shape[1])], constant_values=np.nan) for block in blocks
-        ]
-        row_widths = np.repeat(np.array(widths, np.uint8), [len(block) for block in blocks])
-        return cls(np.concatenate(padded, dtype=np.float64), row_widths)
+        return cls.gather([block.shape for block in blocks], blocks)
+
+    @classmethod
+    def gather(cls, shapes: Sequence[Shape], blocks: Iterable[Array]) -> "Table":
+        """As `stack`, with one block in memory at a time."""
+        counts, widths = [shape[0] for shape in shapes if shape[0]], [shape[1] for shape in shapes if shape[0]]
+        values, start = np.empty((sum(counts), max(widths, default=0))), 0
+        for block in filter(len, blocks):
+            rows, start = values[start : start + len(block)], start + len(block)
+            rows[:, : block.shape[1]], rows[:, block.shape[1] :] = block, np.nan
+        return cls(values, np.repeat(np.array(widths, np.uint8), counts) if len(set(widths)) > 1 else None)
 
     def __len__(self) -> int:
         return len(self.values)

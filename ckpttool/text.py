@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 def printable(text: str) -> str:
     """`text` with control characters spelt out, so that a name from a file cannot steer a terminal."""
+    if text.isprintable():
+        return text
     return "".join(
         char if char.isprintable() or unicodedata.category(char) == "Zs" else ascii(char)[1:-1] for char in text
     )

@@ -1,17 +1,20 @@
 """A JPEG, on its own or inside a pack: its structure at little cost, its pixels on demand."""
 
+import io
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import BinaryIO
 
 import cv2
 import numpy as np
 
+from ckpttool import limits
 from ckpttool.errors import DamageError
 from ckpttool.formats.source import Source
 from ckpttool.tensor import Array
 
 _START, _END = b"\xff\xd8", b"\xff\xd9"
+_PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"  # width and height follow
 _APP15, _SCAN, _FILL = 0xEF, 0xDA, 0xFF
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 
@@ -47,6 +50,8 @@ class Jpeg:
 
     def require_whole(self) -> None:
         """Look for the end marker, because a decoder may make up the rest of a cut picture."""
+        if self.end - self.start > limits.PICTURE_BYTES:
+            raise self.damage("malformed", f"the picture is past the limit of {limits.PICTURE_BYTES:,} bytes")
         tail = self.source.read(self.end - 2, 2)
         if tail == _END:
             return
@@ -63,8 +68,11 @@ class Jpeg:
 
     def decode(self, data: Array, flags: int, what: str) -> Array:
         """Decode this picture, or one that its metadata holds."""
+        side = self._declared_side(data.tobytes())
+        if side > limits.PICTURE_SIDE:
+            raise self.damage("malformed", f"the {what} is past the limit of {limits.PICTURE_SIDE:,} pixels a side")
         try:
-            pixels = cv2.imdecode(data, flags)
+            pixels = cv2.imdecode(data, flags) if side else None
         except cv2.error:
             pixels = None
         if pixels is None:
@@ -77,12 +85,23 @@ class Jpeg:
         remedy = "Copy the pack again from where it came, or pack the faces again without this one."
         return DamageError(self.source.path, code, f"in {self.member}, {cause}", remedy)
 
+    def _declared_side(self, data: bytes) -> int:
+        """The longer one, for which a decoder would allocate. 0 for anything but a JPEG or a PNG."""
+        if data.startswith(_PNG):
+            return max(int.from_bytes(data[at : at + 4], "big") for at in (len(_PNG), len(_PNG) + 4))
+        stream = io.BytesIO(data)
+        if stream.read(2) != _START:
+            return 0
+        header = replace(self, start=0, end=len(data))._read_segments(stream)
+        return max(header.height, header.width)
+
     def _read_segments(self, stream: BinaryIO) -> Header:
         height, width, metadata = 0, 0, None
-        while True:
+        for _ in range(limits.JPEG_SEGMENTS):
             prefix, marker = self._take(stream, 2)
-            while marker == _FILL:
-                [marker] = self._take(stream, 1)
+            if prefix == marker == _FILL:
+                stream.seek(-1, io.SEEK_CUR)
+                continue
             length = int.from_bytes(self._take(stream, 2), "big")  # which counts itself
             if length == 0:
                 raise self._zero_filled()
@@ -93,9 +112,10 @@ class Jpeg:
                 return Header(height, width, metadata, start)
             if marker == _APP15:
                 metadata = start, end
-            elif marker in _FRAMES:
+            elif marker in _FRAMES and not (height or width):  # a decoder goes by the first
                 height, width = struct.unpack(">xHH", self._take(stream, 5))
             stream.seek(end)
+        raise self.damage("malformed", f"the JPEG is past the limit of {limits.JPEG_SEGMENTS:,} segments")
 
     def _take(self, stream: BinaryIO, count: int) -> bytes:
         if stream.tell() + count > self.end or len(data := stream.read(count)) < count:

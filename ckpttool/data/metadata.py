@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ckpttool import limits
 from ckpttool.data.face import Face, FaceType, Polygon
 from ckpttool.data.jpeg import Jpeg
 from ckpttool.table import Table
@@ -13,7 +14,6 @@ from ckpttool.tensor import Array, Tensor
 POINT_LISTS = ("landmarks", "source_landmarks")
 
 # Far beyond real faces. They keep a damaged number from exhausting memory or overflowing OpenCV's integers.
-_MAX_SIDE = 8192
 _MAX_COORDINATE = 100_000
 _MAX_EYEBROWS_EXPAND = 100
 
@@ -46,8 +46,8 @@ def parse_face(jpeg: Jpeg, shape: Any, metadata: Any) -> Face:
 def _side(height: int, width: int) -> int:
     if height != width:
         raise _UnusableError(f"the picture is {width} × {height}, but an aligned face is square")
-    if not 0 < width <= _MAX_SIDE:
-        raise _UnusableError(f"the picture's side of {width} pixels is not between 1 and {_MAX_SIDE}")
+    if not 0 < width <= limits.PICTURE_SIDE:
+        raise _UnusableError(f"the picture's side of {width} pixels is not between 1 and {limits.PICTURE_SIDE}")
     return int(width)
 
 

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from ckpttool import limits
 from ckpttool.data.face import Face
 from ckpttool.data.jpeg import Jpeg
 from ckpttool.data.metadata import POINT_LISTS, parse_face
 from ckpttool.errors import DamageError
-from ckpttool.formats.pickles import read_pickle
+from ckpttool.formats.pickles import Budget, read_pickle
 from ckpttool.formats.source import Source
 
 _HEAD = struct.Struct("<QQ")  # the version, and the length of the pickle
@@ -23,7 +24,8 @@ def read_pak(source: Source) -> list[Face]:
     table_start = _HEAD.size + _pickle_length(source)
     if table_start > source.size:
         raise _truncated(source)
-    entries, _ = read_pickle(source, _HEAD.size, table_start, tables=POINT_LISTS, integer_enums=_ENUMS)
+    budget = Budget(times=1 + (source.size - table_start) // limits.PAK_BYTES_PER_ALLOWANCE)
+    entries, _ = read_pickle(source, _HEAD.size, table_start, tables=POINT_LISTS, integer_enums=_ENUMS, budget=budget)
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise DamageError(source.path, "malformed", "the pack does not hold a list of faces")
     spans = pairwise(_boundaries(source, table_start, len(entries)))

@@ -10,7 +10,7 @@ from ckpttool import limits
 from ckpttool.checkpoint import STEP_KEY, Part
 from ckpttool.errors import DamageError
 from ckpttool.formats.detect import require_pickle
-from ckpttool.formats.pickles import read_pickle, write_pickle
+from ckpttool.formats.pickles import Budget, read_pickle, write_pickle
 from ckpttool.formats.pickles.reader import salvage_dict
 from ckpttool.formats.sink import Sink
 from ckpttool.formats.source import Source
@@ -63,14 +63,15 @@ def storable(tensor: Tensor) -> Tensor:
 def _counted_entries(source: Source, count: int, offset: int) -> Iterator[dict[Any, Any]]:
     """The "ME" builds pickle a count, and then each entry as a dict of its own."""
     _require_within_limit(source, count)
+    budget = Budget()
     for _ in range(count):
-        entry, offset = read_pickle(source, offset)
+        entry, offset = read_pickle(source, offset, budget=budget)
         yield _as_dict(source, entry)
 
 
 def _require_within_limit(source: Source, count: int) -> None:
     if count > limits.TENSORS:
-        raise DamageError(source.path, "malformed", f"it lists more than {limits.TENSORS:,} tensors")
+        raise DamageError(source.path, "malformed", f"it is past the limit of {limits.TENSORS:,} tensors")
 
 
 def _as_dict(source: Source, content: Any) -> dict[Any, Any]:

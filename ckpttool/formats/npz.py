@@ -1,5 +1,6 @@
 """NumPy's .npz: a zip of array files. Arrays of pickled objects are never loaded."""
 
+import io
 import math
 import tokenize
 from dataclasses import dataclass
@@ -10,11 +11,14 @@ from numpy.lib import format as npy
 from ckpttool import limits
 from ckpttool.checkpoint import Checkpoint, Omitted
 from ckpttool.errors import DamageError
+from ckpttool.formats.bounds import require_shape, require_tensor_names
 from ckpttool.formats.dtypes import is_portable
 from ckpttool.formats.roles import by_role, roles_from_names
 from ckpttool.formats.source import Source
 from ckpttool.formats.zips import Archive, open_archive
 from ckpttool.tensor import DType, Shape, Tensor
+
+_PREAMBLE_BYTES = 12
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class StoredArray:
     def tensor(self) -> Tensor:
         """For numbers only."""
         size = math.prod(self.shape) * self.dtype.itemsize
-        if self.offset + size != self.source.size or min(self.shape, default=0) < 0 or len(self.shape) > limits.RANK:
+        if self.offset + size != self.source.size:
             cause = f"the array claims the shape {self.shape}, which its bytes do not match"
             raise DamageError(self.source.path, "malformed", cause)
         native = self.dtype.newbyteorder("=")
@@ -53,7 +57,12 @@ def read_npz(source: Source) -> Checkpoint:
     archive = open_archive(source)
     archive.require_modest_expansion()
     tensors, omitted = {}, []
-    for name, file in array_files(archive).items():
+    files = array_files(archive)
+    try:
+        require_tensor_names(files)
+    except ValueError as error:
+        raise DamageError(source.path, "malformed", str(error)) from error
+    for name, file in files.items():
         array = read_header(file)
         if is_portable(array.dtype):
             tensors[name] = array.tensor()
@@ -73,10 +82,12 @@ def array_files(archive: Archive) -> dict[str, Source]:
 
 
 def read_header(source: Source) -> StoredArray:
-    with source.open() as stream:
-        try:
-            read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-            shape, is_column_major, dtype = read(stream)
-        except (tokenize.TokenError, SyntaxError, ValueError, TypeError, RecursionError) as error:
-            raise DamageError(source.path, "malformed", f"the array's header is damaged ({error})") from error
-        return StoredArray(source, stream.tell(), dtype, shape, is_column_major)
+    # From a copy, because NumPy asks for as many bytes as the header claims to have before it checks that.
+    stream = io.BytesIO(source.read(0, _PREAMBLE_BYTES + limits.NPY_HEADER_BYTES))
+    try:
+        read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+        shape, is_column_major, dtype = read(stream)
+        require_shape(shape)
+    except (tokenize.TokenError, SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
+        raise DamageError(source.path, "malformed", f"the array's header is damaged ({error})") from error
+    return StoredArray(source, stream.tell(), dtype, shape, is_column_major)

@@ -9,6 +9,7 @@ from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.errors import DamageError
 from ckpttool.formats.detect import Format
 from ckpttool.health.findings import Finding, structural_findings
+from ckpttool.health.remedies import pointing_to_verify
 from ckpttool.jobs.opening import find_source
 from ckpttool.optim.keys import EMA, parse_slot_key, rules_for
 from ckpttool.store.access import AnyPath
@@ -61,7 +62,7 @@ def inspect(path: AnyPath, *, model: str | None = None) -> Inspection:
     """All that can be told without reading tensor data, of a damaged model too."""
     location = find_source(path, model)
     reading = location.read()
-    findings = structural_findings(location, reading)
+    findings = pointing_to_verify(location, structural_findings(location, reading))
     return Inspection(location.path, location.format, reading.checkpoint, findings, entries_of(location))
 
 

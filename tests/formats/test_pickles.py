@@ -145,7 +145,7 @@ def nested(depth, width):
         (pickle.dumps(np.array([None])), "not plain numbers"),
         (pickle.dumps(np.zeros(2, "f4,f4")), "not plain numbers"),
         (pickle.dumps(nested(limits.NESTING + 1, 1)), "nests deeper"),
-        (pickle.dumps(nested(20, 10)), "too many values"),
+        (pickle.dumps(nested(20, 10)), "once its shared ones are unfolded"),
         (b"\x80\x04]q\x00h\x00a.", "nests deeper"),
         (b"\x80\x04Nr\xff\xff\xff\xff.", "memo index"),
         (b"\x80\x04\x8e" + (2**60).to_bytes(8, "little"), "cut short"),

@@ -125,7 +125,7 @@ def test_two_keys_with_one_name_are_refused(tmp_path):
 
 def test_a_header_too_large_for_the_library_is_never_written(model, tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "HEADER_BYTES", 1000)
-    with pytest.raises(InputError, match="header would pass"):
+    with pytest.raises(InputError, match="header would be too large"):
         convert(model, tmp_path / "m.safetensors")
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
 

@@ -5,83 +5,147 @@ pickled alike, byte for byte apart from the numbers, so a run of them is a strid
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ckpttool import limits
+from ckpttool.formats.bounds import require_table
 from ckpttool.table import Table
-from ckpttool.tensor import Array, Tensor
+from ckpttool.tensor import Array, DType, Tensor
 
 WINDOW_BYTES = 1 << 15  # holds one of pickle's batches of 1,000 rows
-_BATCH_ROWS = 10_000
+RUN_STEPS = 16  # looking for a run takes about as long as so many opcodes
+
+ScalarType: TypeAlias = Callable[[int, int], DType | None]
+"""From the memo indices of a function and its first argument, the type of the NumPy float that they make."""
+
 _FLOAT_BYTES = 9
-# EMPTY_LIST, a memo opcode or none, then MARK BINFLOAT... APPENDS or BINFLOAT APPEND.
-_ROW = re.compile(rb"\](?P<memo>q.|r.{4}|\x94|)(?:\((?P<many>(?:G.{8})+)e|(?P<one>G.{8})a)", re.DOTALL)
+_DOUBLE = np.dtype(">f8")
+_PUT, _GET = rb"q.|r.{4}|\x94|", rb"h.|j.{4}"
+# BINFLOAT, or NumPy's scalar(dtype, bytes), of whose three memo entries the last is the number.
+_NUMBER = re.compile(
+    rb"G(?P<float>.{8})|(?P<function>%b)(?P<dtype>%b)C(?P<sized>\x02..|\x04.{4}|\x08.{8})(%b)\x86(%b)R(%b)"
+    % (_GET, _GET, _PUT, _PUT, _PUT),
+    re.DOTALL,
+)
+_NUMBER_PUTS = (5, 6, 7)
+_OPENING = re.compile(rb"\](%b)(\(?)" % _PUT, re.DOTALL)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Run:
-    """Consecutive rows. `memo` is the first row's memo opcode with its argument; the others count on from it."""
+    """Consecutive rows, which stay in the file until they are read."""
 
-    values: Array
-    nbytes: int
-    memo: bytes
+    count: int
+    width: int
+    read: Callable[[], Array]
 
 
 class TableStandIn(list[Any]):
-    """A list that is being read as a table: its items are `Run`s and single rows."""
-
-    def finish(self) -> Table:
-        blocks = [item.values if isinstance(item, Run) else _single_row(item) for item in self]
-        if sum(map(len, blocks)) > limits.HISTORY_ROWS:
-            raise ValueError(f"a table has more than {limits.HISTORY_ROWS:,} rows")
-        if any(block.shape[1] > limits.HISTORY_COLUMNS for block in blocks):
-            raise ValueError(f"a table has more than {limits.HISTORY_COLUMNS} columns")
-        return Table.stack(blocks)
+    """A list whose rows are read in bulk: its items are `Run`s and single rows."""
 
 
-def match_run(window: bytes) -> Run | None:
-    """The rows of one layout that `window` starts with."""
-    first = _ROW.match(window)
-    if first is None:
-        return None
-    group = "many" if first["many"] else "one"
-    width = len(first[group]) // _FLOAT_BYTES
-    run = _run_pattern(first["memo"][:1], len(first["memo"]), width, group == "many").match(window)
-    assert run is not None
-    shape, strides = (run.end() // first.end(), width), (first.end(), _FLOAT_BYTES)
-    values = np.ndarray(shape, ">f8", window, first.start(group) + 1, strides)
-    return Run(values.astype(np.float64), run.end(), first["memo"])
+@dataclass(frozen=True)
+class Layout:
+    """How one row is pickled. `mask` has zeros where rows differ."""
+
+    sample: bytes
+    mask: bytes
+    columns: list[tuple[int, DType]]
+    memo: list[slice]
+    """Where each memo opcode stands with its argument. The first is the row's own."""
+
+    @classmethod
+    def of(cls, window: bytes, scalar_type: ScalarType) -> "Layout | None":
+        """That of the row which `window` starts with, if it is a list of floats."""
+        opening = _OPENING.match(window)
+        assert opening is not None
+        columns: list[tuple[int, DType]] = []
+        puts, end = [opening.span(1)], opening.end()
+        while len(columns) < (limits.HISTORY_COLUMNS if opening[2] else 1) and (number := _NUMBER.match(window, end)):
+            if number["float"]:
+                columns.append((number.start("float"), _DOUBLE))
+            else:
+                dtype = scalar_type(*(memo_index(number[name]) for name in ("function", "dtype")))
+                if dtype is None or dtype.itemsize != number["sized"][0]:
+                    return None
+                columns.append((number.start("sized") + 1, dtype))
+                puts += map(number.span, _NUMBER_PUTS)
+            end = number.end()
+        if not columns or window[end : end + 1] != (b"e" if opening[2] else b"a"):
+            return None
+        mask = bytearray(b"\xff" * (end + 1))
+        for start, stop in [(at, at + dtype.itemsize) for at, dtype in columns] + [(at + 1, to) for at, to in puts]:
+            mask[start:stop] = bytes(max(0, stop - start))
+        return cls(window[: end + 1], bytes(mask), columns, [slice(*put) for put in puts if put[0] < put[1]])
+
+    def values(self, data: bytes) -> Array:
+        count = len(data) // len(self.sample)
+        values = np.empty((count, len(self.columns)))
+        with np.errstate(invalid="ignore"):  # widening a signalling NaN
+            for column, (offset, dtype) in enumerate(self.columns):
+                values[:, column] = np.ndarray(count, dtype, data, offset, (len(self.sample),))
+        return values
+
+    def memoized(self, row: bytes, entry: int) -> Any:
+        """What the row's memo opcode of this number stands behind: the row, or one of its NumPy floats."""
+        if entry == 0:
+            return self.values(row)[0].tolist()
+        offset, dtype = [column for column in self.columns if column[0] < self.memo[entry].start][-1]
+        return np.frombuffer(row, dtype, 1, offset)[0]
 
 
-def pickled_rows(table: Table) -> Iterator[bytes]:
-    """The opcodes that append the table's rows to the list on top of the stack."""
+def memo_index(operation: bytes) -> int:
+    return int.from_bytes(operation[1:], "little")
+
+
+def repeats(window: bytes, sample: bytes, mask: bytes) -> int:
+    """How often `window` starts with `sample`, in the bits of `mask`."""
+    count = len(window) // len(sample)
+    found, expected, bits = (
+        np.frombuffer(data, np.uint8, count * len(sample)) for data in (window, sample * count, mask * count)
+    )
+    differs = (found ^ expected) & bits != 0
+    return int(differs.argmax()) // len(sample) if differs.any() else count
+
+
+def repeated(row: list[Any], count: int) -> Run:
+    return Run(count, len(row), lambda: np.broadcast_to(_single_row(row), (count, len(row))))
+
+
+def table_of(items: list[Any], spend_bytes: Callable[[int], None]) -> Table:
+    runs = [item if isinstance(item, Run) else _run_of_one(item) for item in items]
+    rows, columns = sum(run.count for run in runs), max((run.width for run in runs), default=0)
+    require_table(rows, columns)
+    spend_bytes(8 * rows * columns)
+    return Table.gather([(run.count, run.width) for run in runs], (run.read() for run in runs))
+
+
+def pickled_runs(table: Table) -> Iterator[bytes]:
+    """The opcodes that push the table's rows, a window at a time."""
     for block in table.blocks():
-        width = block.shape[1]
-        template = np.frombuffer(b"](" + b"G".ljust(_FLOAT_BYTES) * width + b"e", np.uint8)
-        for start in range(0, len(block), _BATCH_ROWS):
-            values = block[start : start + _BATCH_ROWS]
+        template = np.frombuffer(b"](" + b"G".ljust(_FLOAT_BYTES) * block.shape[1] + b"e", np.uint8)
+        step = WINDOW_BYTES // template.size
+        for start in range(0, len(block), step):
+            values = block[start : start + step]
             rows = np.tile(template, (len(values), 1))
-            np.ndarray(values.shape, ">f8", rows, 3, (template.size, _FLOAT_BYTES))[...] = values
-            yield b"(" + rows.tobytes() + b"e"
+            np.ndarray(values.shape, _DOUBLE, rows, 3, (template.size, _FLOAT_BYTES))[...] = values
+            yield rows.tobytes()
 
 
-@cache
-def _run_pattern(memo_opcode: bytes, memo_bytes: int, width: int, marked: bool) -> re.Pattern[bytes]:
-    memo = re.escape(memo_opcode) + b"." * (memo_bytes - 1)
-    floats = rb"G.{8}" * width
-    return re.compile(rb"(?:\]%b%b)++" % (memo, rb"\(%be" % floats if marked else floats + b"a"), re.DOTALL)
+def _run_of_one(row: Any) -> Run:
+    tensor = getattr(row, "tensor", None)
+    width = tensor.size if tensor else len(row) if isinstance(row, list | tuple) else 1
+    return Run(1, width, lambda: _single_row(tensor or row))
 
 
 def _single_row(row: Any) -> Array:
-    tensor = getattr(row, "tensor", row)
-    if isinstance(tensor, Tensor) and tensor.size <= limits.HISTORY_COLUMNS:
-        return tensor.read().astype(np.float64).reshape(1, -1)
+    if isinstance(row, Tensor) and row.dtype.kind in "biuf":
+        row = row.read().ravel().tolist()
     items = row if isinstance(row, list | tuple) else [row]
     if not all(isinstance(item, int | float | np.integer | np.floating) for item in items):
         raise ValueError("a table holds something other than numbers")
-    return np.array([items], np.float64)
+    return np.array([list(map(float, items))])

@@ -9,8 +9,9 @@ import numpy as np
 
 from ckpttool import limits
 from ckpttool.errors import DamageError
+from ckpttool.formats.bounds import require_at_most, require_shape
 from ckpttool.formats.dtypes import plain_dtype
-from ckpttool.formats.pickles.payloads import BytesAsText, LongBytes, LongText, loaded
+from ckpttool.formats.pickles.payloads import BytesAsText, LongBytes, LongText, Span, loaded
 from ckpttool.tensor import Array, DType, Shape, Tensor
 
 
@@ -35,9 +36,12 @@ class ArrayStandIn:
 
 def checked_key(key: Any) -> Any:
     """Admit as a dict key or set member only what is cheap to hash: nested tuples can overflow the C stack."""
-    key = loaded(key)
-    if isinstance(key, tuple) and any(isinstance(item, tuple) for item in key):
-        raise ValueError("a key is a nested tuple")
+    if isinstance(key, tuple):
+        require_at_most(len(key), limits.RANK, "items in a key")
+        if any(isinstance(item, tuple) for item in key):
+            raise ValueError("a key is a nested tuple")
+    if isinstance(key, Span):
+        require_at_most(key.length, limits.NAME_CHARACTERS, "bytes in a key")
     return key
 
 
@@ -45,25 +49,26 @@ def _dtype(code: str, *_flags: object) -> DTypeStandIn:
     return DTypeStandIn(plain_dtype(code))
 
 
-def _scalar(dtype: DTypeStandIn, data: Any) -> Any:
+def scalar(dtype: DTypeStandIn, data: Any) -> Any:
     if dtype.dtype.itemsize == 0:
         return dtype.dtype.type()
+    if isinstance(data, Span) and data.length > 2 * dtype.dtype.itemsize:
+        raise ValueError("a number has too many bytes")
     [value] = np.frombuffer(loaded(data), dtype.dtype)  # type: ignore[call-overload]
     return value
 
 
 def _from_buffer(data: Any, dtype: DTypeStandIn, shape: Shape, order: str, axes: Shape | None = None) -> Tensor:
-    if len(shape) > limits.RANK or not all(type(side) is int and side >= 0 for side in shape):
-        raise ValueError(f"an array's shape is not a list of at most {limits.RANK} sizes")
-    if math.prod(side or 1 for side in shape) >= 2**48:
-        raise ValueError("an array's shape is impossibly large")
+    require_shape(shape)
+    if not dtype.dtype.itemsize:
+        raise ValueError("an array's values have no size")
     shape = tuple(shape)
     if order == "F":
         shape, axes = shape[::-1], tuple(range(len(shape)))[::-1]
     stored = _row_major(data, dtype.dtype, shape).astype(dtype.dtype.newbyteorder("="))
     if axes is None:
         return stored
-    if sorted(axes) != list(range(len(shape))):
+    if [type(axis) for axis in axes[: limits.RANK + 1]] != [int] * len(shape) or {*axes} != {*range(len(shape))}:
         raise ValueError("an array's axes do not match its shape")
     return Tensor.deferred(stored.dtype, tuple(shape[axis] for axis in axes), lambda: stored.read().transpose(axes))
 
@@ -72,15 +77,16 @@ def _row_major(data: Any, dtype: DType, shape: Shape) -> Tensor:
     nbytes = math.prod(shape) * dtype.itemsize
     if isinstance(data, LongBytes) and data.length == nbytes and dtype.kind not in "SU":
         return data.source.tensor(data.offset, dtype, shape)
-    if isinstance(data, BytesAsText) and nbytes <= data.length <= 2 * nbytes:
+    if isinstance(data, LongBytes | BytesAsText) and nbytes <= data.length <= nbytes * (
+        1 + isinstance(data, BytesAsText)
+    ):
         return Tensor.deferred(dtype, shape, lambda: _decoded(data, dtype, shape))
-    data = loaded(data)
     if isinstance(data, bytes) and len(data) == nbytes:
         return Tensor.deferred(dtype, shape, lambda: np.frombuffer(data, dtype))
     raise ValueError(f"an array's bytes do not match its shape {shape}")
 
 
-def _decoded(data: BytesAsText, dtype: DType, shape: Shape) -> Array:
+def _decoded(data: LongBytes | BytesAsText, dtype: DType, shape: Shape) -> Array:
     try:
         return np.frombuffer(data.read(), dtype).reshape(shape)
     except ValueError as error:
@@ -119,7 +125,7 @@ STAND_INS: dict[str, Callable[..., Any]] = {
 }
 for _core in ("numpy.core", "numpy._core"):
     STAND_INS[f"{_core}.multiarray._reconstruct"] = lambda *_arguments: ArrayStandIn()
-    STAND_INS[f"{_core}.multiarray.scalar"] = _scalar
+    STAND_INS[f"{_core}.multiarray.scalar"] = scalar
     STAND_INS[f"{_core}.numeric._frombuffer"] = _from_buffer
 for _builtins in ("builtins", "__builtin__"):
     STAND_INS[f"{_builtins}.bytes"] = STAND_INS[f"{_builtins}.bytearray"] = _bytes

@@ -11,18 +11,27 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ckpttool.formats.pickles.rows import pickled_rows
+from ckpttool.formats.bounds import unreadable
+from ckpttool.formats.pickles.budget import Budget
+from ckpttool.formats.pickles.rows import RUN_STEPS, pickled_runs
 from ckpttool.formats.sink import Sink
 from ckpttool.table import Table
 from ckpttool.tensor import DType, Tensor, raw_bytes
 
 _Pieces: TypeAlias = Iterator[bytes | memoryview]
+"""Each opcode with its argument, or a run of rows, is one `bytes`. The contents of arrays are views."""
 
 
 def write_pickle(value: Any, sink: Sink) -> None:
     """Write `value`, with each `Tensor` as an array and each `Table` as a list of lists."""
     sink.write(pickle.PROTO + b"\x04")
+    steps = Budget().steps
     for piece in _pickled(value):
+        if isinstance(piece, bytes):
+            try:
+                steps.spend(1 + RUN_STEPS * piece.startswith(pickle.EMPTY_LIST + pickle.MARK))
+            except ValueError as error:
+                raise unreadable(error) from error
         sink.write(piece)
     sink.write(pickle.STOP)
 
@@ -37,10 +46,11 @@ def _pickled(value: Any) -> _Pieces:
             yield _global("numpy.core.multiarray", "scalar")
             yield from _dtype(value.dtype)
             yield from _pickled(value.tobytes()[: value.dtype.itemsize])
-            yield pickle.TUPLE2 + pickle.REDUCE
+            yield from (pickle.TUPLE2, pickle.REDUCE)
         case Table():
             yield pickle.EMPTY_LIST
-            yield from pickled_rows(value)
+            for run in pickled_runs(value):
+                yield from (pickle.MARK, run, pickle.APPENDS)
         case None:
             yield pickle.NONE
         case bool():
@@ -70,23 +80,23 @@ def _pickled(value: Any) -> _Pieces:
 
 
 def _marked(opening: bytes, items: Iterable[Any], closing: bytes) -> _Pieces:
-    yield opening + pickle.MARK
+    yield from filter(None, (opening, pickle.MARK))
     for item in items:
         yield from _pickled(item)
     yield closing
 
 
 def _array(tensor: Tensor) -> _Pieces:
-    yield _global("numpy.core.multiarray", "_reconstruct") + _global("numpy", "ndarray")
+    yield from (_global("numpy.core.multiarray", "_reconstruct"), _global("numpy", "ndarray"))
     yield from _pickled((0,))
     yield from _pickled(b"b")
-    yield pickle.TUPLE3 + pickle.REDUCE + pickle.MARK
+    yield from (pickle.TUPLE3, pickle.REDUCE, pickle.MARK)
     yield from _pickled(1)
     yield from _pickled(tuple(map(int, tensor.shape)))
     yield from _dtype(tensor.dtype)
-    yield pickle.NEWFALSE + _bytes_header(tensor.nbytes)
+    yield from (pickle.NEWFALSE, _bytes_header(tensor.nbytes))
     yield from map(raw_bytes, tensor.chunks())
-    yield pickle.TUPLE + pickle.BUILD
+    yield from (pickle.TUPLE, pickle.BUILD)
 
 
 def _dtype(dtype: DType) -> _Pieces:

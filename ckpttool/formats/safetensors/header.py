@@ -1,14 +1,15 @@
 """One file's header: where its tensors stand, and its metadata."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import safetensors
 import xxhash
 
 from ckpttool import limits
 from ckpttool.errors import DamageError
+from ckpttool.formats.bounds import load_json, require_at_most, require_shape, require_tensor_names
 from ckpttool.formats.dtypes import resolve_dtype
 from ckpttool.formats.safetensors import layout
 from ckpttool.formats.safetensors.packing import unpacked
@@ -42,13 +43,14 @@ class Entry:
 
 
 def read_header(source: Source) -> tuple[dict[str, Entry], dict[str, str]]:
-    _validate(source)
     start = source.size - data_bytes(source)
-    header = json.loads(source.read(8, start - 8))
-    metadata = header.pop(layout.METADATA, None) or {}
-    if len(header) > limits.TENSORS or any(len(entry["shape"]) > limits.RANK for entry in header.values()):
-        cause = f"it lists more than {limits.TENSORS:,} tensors, or one with more than {limits.RANK} axes"
-        raise DamageError(source.path, "malformed", cause)
+    try:
+        header = _validated_header(source, start - 8)
+        metadata = header.pop(layout.METADATA, None) or {}
+        for entry in header.values():
+            require_shape(entry["shape"])
+    except (ValueError, TypeError, safetensors.SafetensorError) as error:
+        raise DamageError(source.path, "malformed", f"the safetensors header is damaged ({error})") from error
     entries = {}
     for name, entry in header.items():
         if entry["dtype"] not in layout.DTYPES:
@@ -64,11 +66,21 @@ def data_bytes(source: Source) -> int:
     return source.size - 8 - int.from_bytes(source.read(0, 8), "little")
 
 
-def _validate(source: Source) -> None:
+def _validated_header(source: Source, length: int) -> Any:
+    """The limits come first: the library would abort the process if it ran out of memory."""
+    require_at_most(length, limits.HEADER_BYTES, "bytes")
+    if 8 + length > source.size:
+        raise _truncated(source)
+    header = load_json(source.read(8, length))
+    require_tensor_names([name for name in dict(**header) if name != layout.METADATA])
     try:
         with reading(source.path), safetensors.safe_open(source.path, framework="numpy"):
-            pass
+            return header
     except safetensors.SafetensorError as error:
-        if "incomplete" in str(error) or "invalid header length" in str(error):
-            raise DamageError(source.path, "truncated", "the file is cut short, or has bytes past its end") from error
-        raise DamageError(source.path, "malformed", f"the safetensors header is damaged ({error})") from error
+        if "incomplete" in str(error):
+            raise _truncated(source) from error
+        raise
+
+
+def _truncated(source: Source) -> DamageError:
+    return DamageError(source.path, "truncated", "the file is cut short, or has bytes past its end")

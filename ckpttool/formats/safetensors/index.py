@@ -1,13 +1,16 @@
 """Hugging Face's index of shards: a JSON file that names the shard of each tensor."""
 
 import json
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import filterfalse
 from pathlib import PureWindowsPath
 
 from ckpttool import limits
-from ckpttool.errors import DamageError
+from ckpttool.errors import DamageError, InputError
+from ckpttool.formats.bounds import load_json, require_at_most, require_tensor_names
 from ckpttool.formats.detect import require_content
 from ckpttool.formats.source import Source
 
@@ -30,25 +33,37 @@ def is_index(source: Source) -> bool:
 
 def read_index(source: Source) -> Index:
     require_content(source)
-    if source.size > limits.HEADER_BYTES:
-        raise _malformed(source, f"it is larger than {limits.HEADER_BYTES:,} bytes")
     try:
-        document = json.loads(source.read(0, source.size))
+        require_at_most(source.size, limits.HEADER_BYTES, "bytes")
+        document = load_json(source.read(0, source.size))
         metadata = {key: value for key, value in (document.get("metadata") or {}).items() if isinstance(value, str)}
         index = Index({name: str(shard) for name, shard in document["weight_map"].items()}, metadata)
-    except (ValueError, LookupError, AttributeError, RecursionError) as error:
-        raise _malformed(source, f"it has no readable weight_map: {error}") from error
-    if not 0 < len(index.shard_of) <= limits.TENSORS:
-        raise _malformed(source, f"it lists no tensors, or more than {limits.TENSORS:,}")
-    for shard in index.shards:
-        if shard in ("", "..") or PureWindowsPath(shard).name != shard or not shard.isprintable():
-            raise _malformed(source, f"the shard {shard!r} is not a file in the index's own folder")
+        require_tensor_names(index.shard_of)
+        require_at_most(len(index.shards), limits.SHARDS, "shards")
+    except ValueError as error:
+        raise _malformed(source, str(error)) from error
+    except (TypeError, LookupError, AttributeError) as error:
+        raise _malformed(source, "it has no readable weight_map") from error
+    if not index.shard_of:
+        raise _malformed(source, "it lists no tensors")
+    for shard in filterfalse(_is_plain_name, index.shards):
+        raise _malformed(source, f"the shard {shard!r} is not a file in the index's own folder")
     return index
 
 
 def index_bytes(shard_of: Mapping[str, str], total_size: int) -> bytes:
+    for shard in filterfalse(_is_plain_name, sorted(set(shard_of.values()))):
+        raise InputError(f"On Windows, the shard {shard} would be in another folder. Choose a name without : and \\.")
     document = {"metadata": {"total_size": total_size}, "weight_map": shard_of}
     return f"{json.dumps(document, indent=2)}\n".encode()
+
+
+def _is_plain_name(name: str) -> bool:
+    """Whether it names a file in the same folder, on any system."""
+    try:
+        return name not in ("", "..") and PureWindowsPath(name).name == name and b"\0" not in os.fsencode(name)
+    except UnicodeError:
+        return False
 
 
 def _malformed(source: Source, reason: str) -> DamageError:

@@ -1,6 +1,5 @@
 """Reading safetensors lazily: ckpt's own files, and any other program's."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,6 +11,7 @@ import numpy as np
 from ckpttool import limits
 from ckpttool.checkpoint import Checkpoint, Part, TensorRole
 from ckpttool.errors import DamageError, InputError
+from ckpttool.formats.bounds import load_json, require_at_most, require_name, require_state, require_table
 from ckpttool.formats.detect import detect
 from ckpttool.formats.safetensors import layout, values
 from ckpttool.formats.safetensors.header import Entry, read_header
@@ -37,6 +37,8 @@ def read_shards(index: Index, shards: Sequence[Source], name: str) -> Checkpoint
         own, own_metadata = read_header(shard)
         entries |= {key: entry for key, entry in own.items() if index.shard_of.get(key, shard_name) == shard_name}
         metadata |= own_metadata  # the last shard's document describes them all
+        with _interpreting(shard.path):
+            require_at_most(len(entries), limits.TENSORS, "tensors")
     if lost := [key for key in index.shard_of if key not in entries]:
         shard = shards[index.shards.index(index.shard_of[lost[0]])]
         raise DamageError(shard.path, "missing-tensor", f"it lacks {some_of(lost)}, which the index lists")
@@ -46,22 +48,30 @@ def read_shards(index: Index, shards: Sequence[Source], name: str) -> Checkpoint
 def _checkpoint(
     path: Path, name: str, entries: Mapping[str, Entry], metadata: dict[str, str], *, is_whole: bool
 ) -> Checkpoint:
+    with _interpreting(path):
+        checkpoint = _interpreted(path, name, entries, metadata, is_whole=is_whole)
+        require_state(checkpoint)
+    return checkpoint
+
+
+def _interpreted(
+    path: Path, name: str, entries: Mapping[str, Entry], metadata: dict[str, str], *, is_whole: bool
+) -> Checkpoint:
     def lone_part(tensors: dict[str, Tensor]) -> Checkpoint:
         return Checkpoint({name: Part(name, tensors, path=path)}, metadata=metadata)
 
     if layout.DOCUMENT not in metadata:
         return lone_part({key: entry.tensor() for key, entry in entries.items()})
-    with _interpreting(path):
-        document = json.loads(metadata.pop(layout.DOCUMENT))
-        if document["version"] > layout.VERSION:
-            raise InputError(f"{path}: it has format version {document['version']}, from a later ckpt. Upgrade ckpt.")
-        digests = document["digests"]
-        tensors = {key: entry.tensor(str(digests.get(key))) for key, entry in entries.items()}
-        if "shard" in document and not is_whole:
-            return lone_part({key: tensor for key, tensor in tensors.items() if not key.startswith(layout.OWN)})
-        if lost := [key for key in digests if key not in tensors]:
-            raise DamageError(path, "missing-tensor", f"it lacks {some_of(lost)}, which its ckpt metadata lists")
-        return replace(_described(path, document, tensors), metadata=metadata)
+    document = load_json(metadata.pop(layout.DOCUMENT).encode())
+    if document["version"] > layout.VERSION:
+        raise InputError(f"{path}: it has format version {document['version']}, from a later ckpt. Upgrade ckpt.")
+    digests = document["digests"]
+    tensors = {key: entry.tensor(str(digests.get(key))) for key, entry in entries.items()}
+    if "shard" in document and not is_whole:
+        return lone_part({key: tensor for key, tensor in tensors.items() if not key.startswith(layout.OWN)})
+    if lost := [key for key in digests if key not in tensors]:
+        raise DamageError(path, "missing-tensor", f"it lacks {some_of(lost)}, which its ckpt metadata lists")
+    return replace(_described(path, document, tensors), metadata=metadata)
 
 
 @contextmanager
@@ -69,12 +79,14 @@ def _interpreting(path: Path) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
-        raise DamageError(path, "malformed", f"its ckpt metadata is damaged ({error})") from error
+        raise DamageError(path, "malformed", f"its metadata is damaged ({error})") from error
 
 
 def _described(path: Path, document: Any, tensors: dict[str, Tensor]) -> Checkpoint:
+    decoder = values.Decoder({name: tensor for name, tensor in tensors.items() if name.startswith(layout.OWN)})
+
     def decoded(field: str) -> Any:
-        return values.decode(document[field], document["types"].get(field), tensors)
+        return decoder.decode(document[field], document["types"].get(field))
 
     def typed(field: str, kind: type) -> Any:
         value = document[field]
@@ -102,8 +114,9 @@ def _parts(path: Path, document: Any, tensors: dict[str, Tensor]) -> dict[str, P
     parts = {}
     for entry in entries:
         name, role = entry["name"], entry["role"]
-        if not isinstance(name, str) or role not in ("weights", "optimizer"):
-            raise ValueError(f"part {name!r} has the role {role!r}")
+        if not isinstance(name, str) or name in parts or role not in ("weights", "optimizer"):
+            raise ValueError(f"part {name!r} stands twice, or has the role {role!r}")
+        require_name(name)
         own = {key: unclaimed.pop(layout.tensor_name(name, key, has_one_namespace=is_flat)) for key in entry["keys"]}
         parts[name] = Part(name, own, role, path, {key: _role(each) for key, each in entry.get("roles", {}).items()})
     if unclaimed:
@@ -118,10 +131,12 @@ def _role(fields: dict[str, Any]) -> TensorRole:
 def _loss_history(tensors: dict[str, Tensor]) -> Table:
     if layout.LOSS_HISTORY not in tensors:
         return Table()
-    rows, columns = tensors[layout.LOSS_HISTORY].shape
-    if rows > limits.HISTORY_ROWS or columns > limits.HISTORY_COLUMNS:
-        raise ValueError("the loss history is past the limits")
-    widths = (
-        tensors[layout.LOSS_WIDTHS].read().astype(np.uint8).reshape(rows) if layout.LOSS_WIDTHS in tensors else None
-    )
-    return Table(tensors[layout.LOSS_HISTORY].astype(np.dtype(np.float64)).read(), widths)
+    history = tensors[layout.LOSS_HISTORY]
+    rows, columns = history.shape
+    require_table(rows, columns)
+    widths = tensors.get(layout.LOSS_WIDTHS)
+    if widths and (widths.dtype, widths.shape) != (np.dtype(np.uint8), (rows,)):
+        raise ValueError("the lengths of the loss history's rows do not fit it")
+    if not history.is_float and history.dtype.kind not in "iu":
+        raise ValueError(f"the loss history is {history.dtype}")
+    return Table(history.astype(np.dtype(np.float64)).read(), widths.read() if widths and rows else None)

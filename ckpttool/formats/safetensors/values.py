@@ -5,13 +5,14 @@ bytes and arrays. Where JSON says it all, the hint is None.
 """
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from ckpttool import limits
+from ckpttool.formats.bounds import Allowance, require_shape
 from ckpttool.formats.dtypes import plain_dtype
-from ckpttool.tensor import Tensor
+from ckpttool.tensor import Array, Tensor
 
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set}
 
@@ -22,7 +23,8 @@ def encode(value: Any, name: str, tensors: dict[str, Tensor]) -> tuple[Any, Any]
         case Tensor() | np.ndarray():
             tensor = value if isinstance(value, Tensor) else Tensor.of(value)
             if tensor.dtype.kind in "SU":  # safetensors holds no text
-                return _wrapped({"text": tensor.dtype.str}, tensor.read().tolist(), name, tensors)
+                hint = {"text": tensor.dtype.str, "shape": tensor.shape}
+                return _wrapped(hint, tensor.read().ravel().tolist(), name, tensors)
             tensors[name] = tensor
             return name, "tensor"
         case np.generic():
@@ -43,34 +45,51 @@ def encode(value: Any, name: str, tensors: dict[str, Tensor]) -> tuple[Any, Any]
             items = sorted(value, key=repr) if isinstance(value, set) else value
             encoded = [encode(item, f"{name}/{i}", tensors) for i, item in enumerate(items)]
             is_plain = isinstance(value, list) and not any(hint for _, hint in encoded)
-            hint = None if is_plain else {"sequence": type(value).__name__, "items": [hint for _, hint in encoded]}
-            return [plain for plain, _ in encoded], hint
+            sequence = {"sequence": type(value).__name__, "items": [hint for _, hint in encoded]}
+            return [plain for plain, _ in encoded], None if is_plain else sequence
     return value, None
 
 
-def decode(plain: Any, hint: Any, tensors: Mapping[str, Tensor]) -> Any:
-    match hint:
-        case None:
-            return plain
-        case "tensor":
-            return tensors[plain]
-        case "float":
-            return float(plain)
-        case "complex":
-            return complex(plain)
-        case "bytes":
-            return bytes.fromhex(plain)
-        case {"scalar": dtype}:
-            return plain_dtype(dtype).type(decode(plain, hint.get("of"), tensors))
-        case {"text": dtype}:
-            return Tensor.of(np.array(decode(plain, hint.get("of"), tensors), plain_dtype(dtype)))
-        case {"pairs": True}:
-            return dict(decode(plain, hint.get("of"), tensors))
-        case {"dict": hints}:
-            return {key: decode(item, hints.get(key), tensors) for key, item in plain.items()}
-        case {"sequence": kind, "items": hints}:
-            return _SEQUENCES[kind](decode(*pair, tensors) for pair in zip(plain, hints, strict=True))
-    raise ValueError(f"unknown type hint {hint!r}")
+class Decoder:
+    """Each of `tensors` can be claimed once."""
+
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        self.tensors = tensors
+        self.text = Allowance(limits.OPTION_VALUES + limits.EXTRA_VALUES, "bytes in arrays of text")
+
+    def decode(self, plain: Any, hint: Any) -> Any:
+        match hint:
+            case None:
+                return plain
+            case "tensor":
+                return self.tensors.pop(plain)
+            case "float":
+                return float(plain)
+            case "complex":
+                return complex(plain)
+            case "bytes":
+                return bytes.fromhex(plain)
+            case {"scalar": dtype}:
+                return self._array([self.decode(plain, hint.get("of"))], dtype)[0]
+            case {"text": dtype, "shape": shape}:
+                require_shape(shape)
+                return Tensor.of(self._array(self.decode(plain, hint.get("of")), dtype).reshape(shape))
+            case {"pairs": True}:
+                return dict(self.decode(plain, hint.get("of")))
+            case {"dict": hints}:
+                return {key: self.decode(item, hints.get(key)) for key, item in plain.items()}
+            case {"sequence": kind, "items": hints}:
+                return _SEQUENCES[kind](self.decode(*pair) for pair in zip(plain, hints, strict=True))
+        raise ValueError(f"unknown type hint {hint!r}")
+
+    def _array(self, items: list[Any], code: str) -> Array:
+        dtype = plain_dtype(code)
+        if dtype.kind in "SU":  # each is padded to the type's length, or else to the longest
+            self.text.spend(len(items) * (dtype.itemsize or 4 * max(map(len, items), default=0)))
+        if not all(isinstance(item, int | float | complex | str | bytes) for item in items):
+            raise ValueError(f"a {dtype} holds something else")
+        with np.errstate(over="ignore"):
+            return np.array(items, dtype)
 
 
 def _wrapped(hint: dict[str, Any], simpler: Any, name: str, tensors: dict[str, Tensor]) -> tuple[Any, Any]:

@@ -10,6 +10,7 @@ import xxhash
 from ckpttool import limits
 from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.errors import InputError
+from ckpttool.formats.bounds import require_json, require_state, require_tensor_names, unreadable
 from ckpttool.formats.safetensors import layout, values
 from ckpttool.formats.safetensors.packing import packed
 from ckpttool.formats.sink import Sink
@@ -48,8 +49,10 @@ class Shard:
         metadata = dict(sorted(self.metadata.items())) | {layout.DOCUMENT: document}
         text = _json({layout.METADATA: metadata} | entries).encode()
         text += b" " * (-len(text) % 8)
-        if len(text) > limits.HEADER_BYTES:
-            raise _unfit(f"its header would pass the format's limit of {limits.HEADER_BYTES:,} bytes")
+        try:
+            require_json(text)
+        except ValueError as error:
+            raise InputError(f"The safetensors header would be too large: {error}. Use --max-shard-size.") from error
         return len(text).to_bytes(8, "little") + text
 
 
@@ -64,7 +67,12 @@ def split(checkpoint: Checkpoint, shard_bytes: int | None) -> list[Shard]:
     The last one describes the model and has every digest, so a shard from another save is noticed.
     """
     tensors = _named_tensors(checkpoint)
-    document = _document(checkpoint, tensors)
+    try:
+        require_state(checkpoint)
+        document = _document(checkpoint, tensors)
+        require_tensor_names(tensors)
+    except ValueError as error:
+        raise unreadable(error) from error
     *groups, last = _groups(tensors, shard_bytes or math.inf)
     count = len(groups) + 1
     if count > limits.SHARDS:

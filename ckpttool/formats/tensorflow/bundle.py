@@ -9,6 +9,7 @@ import numpy as np
 from ckpttool import limits
 from ckpttool.checkpoint import Checkpoint, Omitted
 from ckpttool.errors import DamageError, InputError
+from ckpttool.formats.bounds import Allowance, require_at_most, require_name, require_shape
 from ckpttool.formats.detect import require_content
 from ckpttool.formats.dtypes import resolve_dtype
 from ckpttool.formats.roles import by_role, roles_from_names
@@ -42,35 +43,41 @@ def read_bundle(index: Source, prefix: Path) -> Checkpoint:
 
 class _Bundle:
     def __init__(self, index: Source, prefix: Path) -> None:
-        if index.size > limits.HEADER_BYTES:
-            raise ValueError(f"it is larger than {limits.HEADER_BYTES:,} bytes")
+        require_at_most(index.size, limits.HEADER_BYTES, "bytes")
         self.index = index
-        self.entries = {key: Message(value) for key, value in read_table(index.read(0, index.size)).items()}
-        header = self.entries.pop(b"")
+        self.fields = Allowance(limits.PROTOBUF_FIELDS, "fields")
+        self.entries = read_table(index.read(0, index.size))
+        header = Message(self.entries.pop(b""), self.fields)
         if header.number(_IS_BIG_ENDIAN):
             raise InputError(f"{index.path}: a big-endian machine wrote it. Save it again on a little-endian one.")
-        if (count := header.number(_SHARD_COUNT)) > limits.SHARDS:
-            raise ValueError(f"it lists more than {limits.SHARDS:,} shards")
+        require_at_most(count := header.number(_SHARD_COUNT), limits.SHARDS, "shards")
         paths = [prefix.with_name(f"{prefix.name}.data-{number:05}-of-{count:05}") for number in range(count)]
         self.shards = require_shards(paths, index.path)
 
     def checkpoint(self) -> Checkpoint:
         tensors, omitted = {}, []
-        for key, entry in self.entries.items():
+        for key in self.entries:
             if key.startswith(b"\0"):  # a slice of another entry
                 continue
+            require_name(key)
+            entry = self._entry(key)
             name, number = key.decode(), entry.number(_DTYPE)
             if number not in _DTYPES:
                 omitted.append(Omitted(name, _OTHER_TYPES.get(number, f"type {number}"), _shape(entry)))
-            elif entry.messages(_SLICES):
+            elif entry.has(_SLICES):
                 tensors[name] = self._joined(name, entry, resolve_dtype(_DTYPES[number]))
             else:
                 tensors[name] = self._tensor(name, entry, resolve_dtype(_DTYPES[number]))
-        if graph := self.entries.get(GRAPH_KEY.encode()):
-            roles = roles_from_graph(self._string(graph), tensors)
+        if sum(tensor.nbytes for tensor in tensors.values()) > sum(shard.size for shard in self.shards):
+            raise ValueError("its tensors have more bytes than the shards")
+        if GRAPH_KEY in self.entries:
+            roles = roles_from_graph(self._string(self._entry(GRAPH_KEY)), tensors)
         else:
             roles = roles_from_names({name: tensor.shape for name, tensor in tensors.items()})
         return by_role(tensors, roles, omitted, self.index.path)
+
+    def _entry(self, key: bytes) -> Message:
+        return Message(self.entries[key], self.fields)
 
     def _shard(self, entry: Message) -> Source:
         shard = self.shards[entry.number(_SHARD)]
@@ -101,7 +108,7 @@ class _Bundle:
         shape, pieces = _shape(entry), []
         for piece in entry.messages(_SLICES):
             extents = [(extent.number(1), extent.number(2, -1)) for extent in piece.messages(1)]
-            tensor = self._tensor(name, self.entries[_slice_key(name, extents)], dtype)
+            tensor = self._tensor(name, self._entry(_slice_key(name, extents)), dtype)
             spans = [(start, start + side) for (start, _), side in zip(extents, tensor.shape, strict=True)]
             if any(stop > side for (_, stop), side in zip(spans, shape, strict=True)):
                 raise ValueError(f"a slice of {name} lies outside it")
@@ -121,7 +128,8 @@ class _Bundle:
     def _string(self, entry: Message) -> bytes:
         """One string is stored as its length, that length's CRC, and its bytes."""
         shard = self._shard(entry)
-        data = shard.read(entry.number(_OFFSET), min(entry.number(_SIZE), limits.HEADER_BYTES))
+        require_at_most(entry.number(_SIZE), limits.HEADER_BYTES, "bytes in its graph of objects")
+        data = shard.read(entry.number(_OFFSET), entry.number(_SIZE))
         length, start = varint(data, 0)
         rest, _ = take(data, start, 4 + length)
         if masked(extend_crc(0, length.to_bytes(4, "little") + rest)) != entry.number(_CRC):
@@ -131,8 +139,7 @@ class _Bundle:
 
 def _shape(entry: Message) -> Shape:
     shape = tuple(axis.number(1) for axis in entry.message(_SHAPE).messages(2))
-    if len(shape) > limits.RANK:
-        raise ValueError(f"a tensor has more than {limits.RANK} axes")
+    require_shape(shape)
     return shape
 
 

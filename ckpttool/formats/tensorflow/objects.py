@@ -7,12 +7,14 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from ckpttool import limits
 from ckpttool.checkpoint import TensorRole
+from ckpttool.formats.bounds import Allowance
 from ckpttool.formats.roles import STEP, rule_behind
 from ckpttool.formats.tensorflow.wire import Message
 from ckpttool.tensor import Tensor
 
-GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
+GRAPH_KEY = b"_CHECKPOINTABLE_OBJECT_GRAPH"
 
 _STEP_COUNTERS = ("_iterations", "iter", "global_step")
 _AVERAGES = "_model_variables_moving_average"
@@ -29,10 +31,10 @@ class _Node:
 
     @classmethod
     def read(cls, message: Message) -> "_Node":
-        value = next(iter(message.messages(2)), Message(b""))
+        value = next(message.messages(2), None)
         children = {child.text(2): child.number(1) for child in message.messages(1)}
         slots = [(slot.number(1), slot.text(2), slot.number(3)) for slot in message.messages(3)]
-        return cls(children, value.text(3), value.text(2), slots)
+        return cls(children, value.text(3) if value else "", value.text(2) if value else "", slots)
 
     @property
     def is_optimizer(self) -> bool:
@@ -41,7 +43,8 @@ class _Node:
 
 
 def roles_from_graph(graph: bytes, tensors: Mapping[str, Tensor]) -> dict[str, TensorRole]:
-    nodes = list(map(_Node.read, Message(graph).messages(1)))
+    fields = Allowance(limits.PROTOBUF_FIELDS, "fields in its graph of objects")
+    nodes = list(map(_Node.read, Message(graph, fields).messages(1)))
     roles = {
         node.key: TensorRole("weight", label=None if node.label in ("", "Variable") else node.label) for node in nodes
     }
@@ -51,6 +54,7 @@ def roles_from_graph(graph: bytes, tensors: Mapping[str, Tensor]) -> dict[str, T
             roles[nodes[number].key] = _counter(name)
     for node in nodes:
         if node.is_optimizer:
+            fields.spend(sum(len(nodes[number].children) for number in node.children.values()))  # they may be shared
             roles.update(_optimizer_state(node, nodes, tensors))
     return {key: roles.get(key, TensorRole("weight")) for key in tensors}
 
@@ -88,5 +92,5 @@ def _counter(name: str) -> TensorRole:
 def _keras_rule(children: Mapping[str, _Node]) -> str | None:
     """Keras names the step counter after the optimizer, as in `adam_1/iteration`."""
     label = next((children[name].label for name in _STEP_COUNTERS if name in children), "")
-    match = re.search(r"([^/]+?)(?:_\d+)?/[^/]+$", label)
-    return match[1].lower() if match else None
+    scope = label.rpartition("/")[0].rpartition("/")[2]
+    return re.sub(r"_\d+$", "", scope).lower() or None

@@ -8,7 +8,7 @@ from ckpttool.errors import DamageError
 from ckpttool.formats.source import Source
 
 _HEAD_BYTES = 1 << 16
-_LATEST = re.compile(rb"""(?m)^[^\w#]*model_checkpoint_path\s*:\s*(["'])((?:\\.|[^\\\r\n])+?)\1""")
+_LATEST = re.compile(rb"""(?m)^[^\w#\n]*model_checkpoint_path\s*:\s*(["'])((?:\\.|[^\\\r\n])+?)\1""")
 # Any other backslash was typed by hand, into a Windows path.
 _ESCAPE = re.compile(rb"""\\(?:([0-3][0-7]{2})|(["'\\]))""")
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ckpttool import limits
+from ckpttool.formats.bounds import Allowance
 from ckpttool.formats.source import Source
 from ckpttool.formats.tensorflow.wire import take, varint
 
@@ -18,15 +19,13 @@ def is_table(source: Source) -> bool:
 def read_table(data: bytes) -> dict[bytes, bytes]:
     footer = data[-_FOOTER_BYTES:]
     _, position = varint(footer, varint(footer, 0)[1])  # past the place of a block that TensorFlow leaves empty
-    table, room = {}, limits.HEADER_BYTES
-    for _, place in _entries(_block(data, footer[position:])):
-        block = _block(data, place)
-        room -= len(block)
-        for key, value in _entries(block):
+    table = {}
+    nbytes, entries = Allowance(limits.HEADER_BYTES, "bytes"), Allowance(limits.TENSORS, "tensors")
+    for _, place in _entries(_block(data, footer[position:], nbytes), nbytes):
+        entries.spend()  # blocks too, since an empty one can be listed again and again
+        for key, value in _entries(_block(data, place, nbytes), nbytes):
+            entries.spend()
             table[key] = value
-            room -= len(key)  # keys share their starts, so they can outgrow the block
-            if room < 0 or len(table) > limits.TENSORS:
-                raise ValueError(f"it lists more than {limits.TENSORS:,} tensors or {limits.HEADER_BYTES:,} bytes")
     return table
 
 
@@ -42,15 +41,16 @@ def masked(crc: int) -> int:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
-def _block(data: bytes, place: bytes) -> bytes:
+def _block(data: bytes, place: bytes, nbytes: Allowance) -> bytes:
     offset, position = varint(place, 0)
     block, end = take(data, offset, varint(place, position)[0] + 1)
     if masked(extend_crc(0, block)) != int.from_bytes(data[end : end + 4], "little"):
         raise ValueError("a block differs from its checksum")
+    nbytes.spend(max(len(block), varint(block, 0)[0] if block[-1] == _SNAPPY else 0))
     return expand_snappy(block[:-1]) if block[-1] == _SNAPPY else block[:-1]
 
 
-def _entries(block: bytes) -> Iterator[tuple[bytes, bytes]]:
+def _entries(block: bytes, nbytes: Allowance) -> Iterator[tuple[bytes, bytes]]:
     end = len(block) - 4 * (1 + int.from_bytes(block[-4:], "little"))  # a search index follows the entries
     key, position = b"", 0
     while position < end:
@@ -60,14 +60,13 @@ def _entries(block: bytes) -> Iterator[tuple[bytes, bytes]]:
         ending, position = take(block, position, own)
         value, position = take(block, position, length)
         key = key[:shared] + ending
+        nbytes.spend(min(shared, len(key)))  # keys share their starts, so they can outgrow the block
         yield key, value
 
 
 def expand_snappy(data: bytes) -> bytes:
     """Some builds of TensorFlow compress the blocks."""
     size, position = varint(data, 0)
-    if size > limits.HEADER_BYTES:
-        raise ValueError(f"a block expands to more than {limits.HEADER_BYTES:,} bytes")
     out = bytearray()
     while len(out) < size:
         count, kind = divmod(data[position], 4)

@@ -1,5 +1,9 @@
 """Protocol buffers by field number. Bad bytes raise ValueError or IndexError."""
 
+from collections.abc import Iterator
+
+from ckpttool.formats.bounds import Allowance, require_name
+
 
 def varint(data: bytes, position: int) -> tuple[int, int]:
     """The number that starts at `position`, and where it ends."""
@@ -20,13 +24,15 @@ def take(data: bytes, position: int, length: int) -> tuple[bytes, int]:
 
 
 class Message:
-    """An absent field reads as zero or empty, as the format has it."""
+    """An absent field reads as zero or empty, as the format has it. It and the messages in it draw on `fields`."""
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, fields: Allowance) -> None:
+        self._fields = fields
         self._numbers: dict[int, int] = {}
         self._strings: dict[int, list[bytes]] = {}
         position = 0
         while position < len(data):
+            fields.spend()
             tag, position = varint(data, position)
             match divmod(tag, 8):
                 case field, 0:
@@ -45,10 +51,14 @@ class Message:
         return self._numbers.get(field, default)
 
     def text(self, field: int) -> str:
-        return self._strings.get(field, [b""])[-1].decode()
+        require_name(text := self._strings.get(field, [b""])[-1])
+        return text.decode()
 
     def message(self, field: int) -> "Message":
-        return Message(b"".join(self._strings.get(field, ())))
+        return Message(b"".join(self._strings.get(field, ())), self._fields)
 
-    def messages(self, field: int) -> list["Message"]:
-        return list(map(Message, self._strings.get(field, ())))
+    def messages(self, field: int) -> Iterator["Message"]:
+        return (Message(data, self._fields) for data in self._strings.get(field, ()))
+
+    def has(self, field: int) -> bool:
+        return field in self._strings

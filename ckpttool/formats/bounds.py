@@ -1,0 +1,124 @@
+"""The checks of `limits` that several formats share. Each raises ValueError, to which its caller adds the file."""
+
+import json
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from itertools import chain, takewhile
+from typing import Any
+
+import numpy as np
+
+from ckpttool import limits
+from ckpttool.checkpoint import Checkpoint
+from ckpttool.errors import InputError
+from ckpttool.tensor import Tensor
+
+
+def require_at_most(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise ValueError(f"it is past the limit of {limit:,} {what}")
+
+
+@dataclass(slots=True)
+class Allowance:
+    """A limit on a running total."""
+
+    limit: int
+    what: str
+    spent: int = 0
+
+    def spend(self, count: int = 1) -> None:
+        self.spent += count
+        if self.spent > self.limit:
+            require_at_most(self.spent, self.limit, self.what)
+
+
+def require_depth(depth: int) -> None:
+    if depth >= limits.NESTING:
+        raise ValueError(f"it nests deeper than the limit of {limits.NESTING} levels")
+
+
+def require_shape(shape: Collection[Any]) -> None:
+    require_at_most(len(shape), limits.RANK, "axes")
+    if not all(type(side) is int and side >= 0 for side in shape):
+        raise ValueError("a shape is not a list of sizes")
+    # The sides of an empty tensor take no bytes, so the file's size does not bound them.
+    require_at_most(math.prod(side or 1 for side in shape), limits.TENSOR_VALUES, "values in a tensor")
+
+
+def require_name(name: str | bytes) -> None:
+    require_at_most(len(name), limits.NAME_CHARACTERS, "characters in a name")
+
+
+def require_tensor_names(names: Collection[str]) -> None:
+    require_at_most(len(names), limits.TENSORS, "tensors")
+    require_name(max(names, key=len, default=""))
+
+
+def require_table(rows: int, columns: int) -> None:
+    require_at_most(rows, limits.HISTORY_ROWS, "rows of history")
+    require_at_most(columns, limits.HISTORY_COLUMNS, "columns of history")
+    require_at_most(rows * columns, limits.HISTORY_VALUES, "values of history")
+
+
+def require_json(data: bytes) -> None:
+    """Judged by the punctuation, because parsed values take up to 30 times the room of their text."""
+    require_at_most(len(data), limits.HEADER_BYTES, "bytes")
+    if len(data) > limits.JSON_VALUES:
+        require_at_most(len(data) - len(data.translate(None, b",:[{")), limits.JSON_VALUES, "JSON values")
+
+
+def load_json(data: bytes) -> Any:
+    require_json(data)
+    try:
+        return json.loads(data)
+    except RecursionError:
+        require_depth(limits.NESTING)
+
+
+def require_options(options: dict[str, Any]) -> None:
+    """Unlike the other values, they are printed, compared and written as text, arrays and all."""
+    require_at_most(len(options), limits.OPTIONS, "options")
+    _measure(options, 1, Allowance(limits.OPTION_VALUES, "values and characters in the options"), numbers=True)
+
+
+def require_state(checkpoint: Checkpoint) -> None:
+    """For all but the tensors. The same in every format, so that what one of them holds the other can."""
+    require_options(checkpoint.options)
+    allowance = Allowance(limits.EXTRA_VALUES, "values and characters beside the options")
+    for value in (checkpoint.previews, *chain(*checkpoint.extras.items())):
+        _measure(value, 1, allowance, numbers=False)
+    require_at_most(len(checkpoint.parts), limits.PARTS, "parts")
+    require_at_most(len(checkpoint.metadata), limits.OPTIONS, "metadata keys")
+    for name in (checkpoint.name or "", checkpoint.family or "", *checkpoint.metadata):
+        require_name(name)
+    history = checkpoint.loss_history
+    require_table(*history.values.shape)
+    if history.widths is not None:
+        changes = int(np.count_nonzero(np.diff(history.widths)))
+        require_at_most(changes + 1, limits.HISTORY_BLOCKS, "runs of equally long rows of history")
+
+
+def unreadable(error: ValueError) -> InputError:
+    """For a writer, which must not leave a file that the reader would refuse."""
+    return InputError(f"This checkpoint is not written, as ckpt could not read it again: {error}. Make it smaller.")
+
+
+def _measure(value: Any, depth: int, allowance: Allowance, *, numbers: bool) -> None:
+    """`numbers` says whether those in arrays count."""
+    allowance.spend()
+    inner: Iterable[Any] = ()
+    match value:
+        case str() | bytes():
+            allowance.spend(len(value))
+        case int():
+            allowance.spend(value.bit_length() // 8)
+        case Tensor() | np.ndarray() if numbers or value.dtype.kind in "SU" or not value.size:
+            each = value.dtype.itemsize if value.dtype.kind in "SU" else 1
+            allowance.spend(each * math.prod(takewhile(bool, value.shape)))  # an empty array still unfolds into lists
+        case dict() | list() | tuple() | set():
+            require_depth(depth)
+            inner = chain(*value.items()) if isinstance(value, dict) else value
+    for item in inner:
+        _measure(item, depth + 1, allowance, numbers=numbers)

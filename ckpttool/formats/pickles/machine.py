@@ -1,0 +1,213 @@
+"""A pickle machine that only builds data, and leaves array contents in the file."""
+
+import pickle
+import struct
+from collections.abc import Callable, Collection
+from typing import Any, BinaryIO
+
+from ckpttool import limits
+from ckpttool.errors import DamageError
+from ckpttool.formats.bounds import require_at_most, require_depth
+from ckpttool.formats.pickles.budget import Budget
+from ckpttool.formats.pickles.bulk import BulkReader
+from ckpttool.formats.pickles.memo import Memo
+from ckpttool.formats.pickles.payloads import LongBytes, LongText, decode_text
+from ckpttool.formats.pickles.rows import TableStandIn
+from ckpttool.formats.pickles.stand_ins import STAND_INS, ArrayStandIn, DTypeStandIn, checked_key
+from ckpttool.formats.source import Source
+
+_INLINE_BYTES = 1024
+_NAME_BYTES = 256
+
+
+class Machine:
+    def __init__(
+        self,
+        source: Source,
+        stream: BinaryIO,
+        end: int,
+        budget: Budget,
+        tables: Collection[str],
+        integer_enums: Collection[str],
+    ) -> None:
+        self.source = source
+        self.stream = stream
+        self.end = min(end, source.size)
+        self.budget = budget
+        self.tables = tables
+        self.globals: dict[str, Callable[..., Any]] = STAND_INS | dict.fromkeys(integer_enums, int)
+        self.stack: list[Any] = []
+        self.outer_stacks: list[list[Any]] = []
+        self.memo = Memo()
+        self.bulk = BulkReader(stream, self.memo, budget.steps)
+
+    def run(self) -> Any:
+        read, step = self.stream.read, self.budget.steps.spend
+        while (opcode := read(1)) != pickle.STOP:
+            if opcode not in _OPERATIONS:
+                raise self.stray(opcode)
+            step()
+            _OPERATIONS[opcode](self)
+        if self.stream.tell() > self.end:
+            raise EOFError
+        return self.stack.pop()
+
+    def stray(self, opcode: bytes) -> Exception:
+        if not opcode:
+            return EOFError()
+        if opcode == b"\0":
+            cause = f"zeros stand in place of data at byte {self.stream.tell() - 1:,}, as after a power cut"
+            return DamageError(self.source.path, "zero-filled", cause)
+        return ValueError(f"opcode 0x{opcode.hex()} does not describe plain data")
+
+    def take(self, count: int) -> bytes:
+        data = self.stream.read(count)
+        if len(data) < count:
+            raise EOFError
+        return data
+
+    def unsigned(self, width: int) -> int:
+        return int.from_bytes(self.take(width), "little")
+
+    def signed(self, width: int) -> int:
+        require_at_most(width, limits.PICKLE_INTEGER_BYTES, "bytes in an integer")
+        self.budget.text.spend(width)
+        return int.from_bytes(self.take(width), "little", signed=True)
+
+    def payload(self, width: int, *, text: bool) -> Any:
+        length = self.unsigned(width)
+        if length <= _INLINE_BYTES:
+            self.budget.text.spend(length)
+            return decode_text(self.take(length)) if text else self.take(length)
+        offset = self.stream.tell()
+        if offset + length > self.end:
+            raise EOFError
+        self.stream.seek(offset + length)
+        return (LongText if text else LongBytes)(self.source, offset, length)
+
+    def line(self) -> str:
+        line = self.stream.readline(_NAME_BYTES)
+        if len(line) < _NAME_BYTES and not line.endswith(b"\n"):
+            raise EOFError
+        return line.decode(errors="replace").rstrip("\n")
+
+    def mark(self) -> None:
+        require_depth(len(self.outer_stacks) // 2)  # an array takes marks of its own
+        self.outer_stacks.append(self.stack)
+        self.stack = []
+
+    def pop_marked(self) -> list[Any]:
+        items, self.stack = self.stack, self.outer_stacks.pop()
+        return items
+
+    def pop(self, count: int) -> list[Any]:
+        return [self.stack.pop() for _ in range(count)][::-1]
+
+    def put(self, index: int) -> None:
+        self.memo.put(index, self.stack[-1])
+
+    def get(self, opcode: bytes, width: int) -> Any:
+        argument = self.take(width)
+        value = self.memo.get(int.from_bytes(argument, "little"))
+        return self.bulk.repetitions(value, opcode + argument) if type(value) is list and self.is_at_row() else value
+
+    def new_list(self) -> Any:
+        if self.stack and isinstance(self.stack[-1], str) and self.stack[-1] in self.tables:
+            return TableStandIn()
+        return (self.is_at_row() and self.bulk.run()) or []
+
+    def is_at_row(self) -> bool:
+        return bool(self.outer_stacks and self.outer_stacks[-1]) and type(self.outer_stacks[-1][-1]) is TableStandIn
+
+    def append(self, items: list[Any]) -> None:
+        list.extend(self.stack[-1], items)
+
+    def set_items(self, items: list[Any]) -> None:
+        dict.update(self.stack[-1], zip(map(checked_key, items[::2]), items[1::2], strict=True))
+
+    def add_members(self, items: list[Any]) -> None:
+        set.update(self.stack[-1], map(checked_key, items))
+
+    def find_global(self, module: str, name: str) -> Callable[..., Any]:
+        dotted = ".".join((module, name))
+        if dotted.startswith("torch."):
+            cause = f"this is a PyTorch pickle (it names {dotted}), which ckpt does not read"
+            raise DamageError(self.source.path, "not-a-checkpoint", cause, "Export it to safetensors from PyTorch.")
+        if dotted not in self.globals:
+            cause = f"the pickle names {dotted}, which is code and not data; ckpt ran none of it"
+            raise DamageError(self.source.path, "unsafe-pickle", cause, "Do not open this file in DeepFaceLab.")
+        return self.globals[dotted]
+
+    def reduce(self) -> Any:
+        # The only callables that ever reach the stack are those of `find_global`.
+        stand_in, arguments = self.pop(2)
+        self.budget.steps.spend(len(arguments) // 8)
+        for argument in arguments:  # a shared one can be copied again and again
+            if isinstance(argument, str | bytes):
+                self.budget.text.spend(len(argument))
+            elif isinstance(argument, list | tuple | dict | set):
+                self.budget.steps.spend(len(argument) // 2)
+        return stand_in(*arguments)
+
+    def build(self) -> None:
+        state = self.stack.pop()
+        if isinstance(self.stack[-1], ArrayStandIn | DTypeStandIn):
+            self.stack[-1].set_state(state)
+        elif not isinstance(self.stack[-1], dict):  # an OrderedDict may carry attributes, which mean nothing here
+            raise ValueError("it sets the state of something that has none")
+
+
+def _push(produce: Callable[[Machine], Any]) -> Callable[[Machine], None]:
+    def operation(machine: Machine) -> None:
+        value = produce(machine)  # first, because it may switch stacks
+        machine.stack.append(value)
+
+    return operation
+
+
+_OPERATIONS: dict[bytes, Callable[[Machine], object]] = {
+    pickle.PROTO: lambda m: m.take(1),
+    pickle.FRAME: lambda m: m.take(8),
+    pickle.MARK: Machine.mark,
+    pickle.POP: lambda m: m.pop(1),
+    pickle.POP_MARK: Machine.pop_marked,
+    pickle.MEMOIZE: lambda m: m.put(m.memo.size),
+    pickle.BINPUT: lambda m: m.put(m.unsigned(1)),
+    pickle.LONG_BINPUT: lambda m: m.put(m.unsigned(4)),
+    pickle.BINGET: _push(lambda m: m.get(pickle.BINGET, 1)),
+    pickle.LONG_BINGET: _push(lambda m: m.get(pickle.LONG_BINGET, 4)),
+    pickle.NONE: _push(lambda m: None),
+    pickle.NEWTRUE: _push(lambda m: True),
+    pickle.NEWFALSE: _push(lambda m: False),
+    pickle.BININT1: _push(lambda m: m.unsigned(1)),
+    pickle.BININT2: _push(lambda m: m.unsigned(2)),
+    pickle.BININT: _push(lambda m: m.signed(4)),
+    pickle.LONG1: _push(lambda m: m.signed(m.unsigned(1))),
+    pickle.LONG4: _push(lambda m: m.signed(m.unsigned(4))),
+    pickle.BINFLOAT: _push(lambda m: struct.unpack(">d", m.take(8))[0]),
+    pickle.SHORT_BINUNICODE: _push(lambda m: m.payload(1, text=True)),
+    pickle.BINUNICODE: _push(lambda m: m.payload(4, text=True)),
+    pickle.BINUNICODE8: _push(lambda m: m.payload(8, text=True)),
+    pickle.SHORT_BINBYTES: _push(lambda m: m.payload(1, text=False)),
+    pickle.BINBYTES: _push(lambda m: m.payload(4, text=False)),
+    pickle.BINBYTES8: _push(lambda m: m.payload(8, text=False)),
+    pickle.BYTEARRAY8: _push(lambda m: m.payload(8, text=False)),
+    pickle.EMPTY_TUPLE: _push(lambda m: ()),
+    pickle.TUPLE1: _push(lambda m: tuple(m.pop(1))),
+    pickle.TUPLE2: _push(lambda m: tuple(m.pop(2))),
+    pickle.TUPLE3: _push(lambda m: tuple(m.pop(3))),
+    pickle.TUPLE: _push(lambda m: tuple(m.pop_marked())),
+    pickle.EMPTY_LIST: _push(Machine.new_list),
+    pickle.APPEND: lambda m: m.append(m.pop(1)),
+    pickle.APPENDS: lambda m: m.append(m.pop_marked()),
+    pickle.EMPTY_DICT: _push(lambda m: {}),
+    pickle.SETITEM: lambda m: m.set_items(m.pop(2)),
+    pickle.SETITEMS: lambda m: m.set_items(m.pop_marked()),
+    pickle.EMPTY_SET: _push(lambda m: set()),
+    pickle.ADDITEMS: lambda m: m.add_members(m.pop_marked()),
+    pickle.FROZENSET: _push(lambda m: set(map(checked_key, m.pop_marked()))),
+    pickle.GLOBAL: _push(lambda m: m.find_global(m.line(), m.line())),
+    pickle.STACK_GLOBAL: _push(lambda m: m.find_global(*m.pop(2))),
+    pickle.REDUCE: _push(Machine.reduce),
+    pickle.BUILD: Machine.build,
+}
