@@ -1,4 +1,4 @@
-"""Every command that writes. A new one takes one line in `CASES`."""
+"""Every command that writes. A new one takes one line in `CASES`, under a name that starts with its own."""
 
 import shutil
 from collections.abc import Callable
@@ -10,14 +10,15 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from ckpttool import InputError, WorkError, convert, save_checkpoint
+from ckpttool import Checkpoint, InputError, WorkError, convert, save_checkpoint
 from ckpttool.cli import main
+from ckpttool.cli.signals import Stopped
 from ckpttool.jobs.snapshots import snapshot
 from ckpttool.jobs.watching import Watcher
 from ckpttool.store import disk
 from ckpttool.store.locate import find
 from ckpttool.store.writer import writing
-from tests.helpers import TINY, set_flags
+from tests.crashes import counter
 from tests.history.models import deepfacelab_saves, version
 
 FOLDER, FILE, INDEX = "model", "m.safetensors", "m.safetensors.index.json"
@@ -52,6 +53,8 @@ def _exit_code(act):
         act()
     except (InputError, WorkError) as error:
         return 2 if isinstance(error, InputError) else 3
+    except Stopped as stop:
+        return 128 + stop.number
     return 0
 
 
@@ -60,6 +63,14 @@ def saved(path, *iterations):
     for iteration in iterations:
         parts = ("encoder", "GAN") if iteration == iterations[-1] else ("encoder",)
         save_checkpoint(version(iteration, parts), path, force=True)
+
+
+A_FOLDER, A_FILE, A_COUNTER = partial(saved, FOLDER, 1), partial(saved, FILE, 1), partial(counter.start, FILE)
+
+
+def weight_file():
+    saved(FOLDER, 1, 2)
+    save_checkpoint(Checkpoint(version(1, ["GAN"]).parts), "w.npy")
 
 
 def damaged():
@@ -112,17 +123,20 @@ def watching(path):
 
 
 CASES = {
-    "init": Case(f"init saehd new/model --seed 1 {' '.join(set_flags(TINY))}", "new/model"),
-    "convert to a file": Case(f"convert {FOLDER} {FILE}", FILE, partial(saved, FOLDER, 1)),
-    "convert to a folder": Case(f"convert {FILE} {FOLDER}", FOLDER, partial(saved, FILE, 1)),
-    "convert a folder in place": Case("convert model model --force --dtype float16", FOLDER, partial(saved, FOLDER, 1)),
-    "convert a file in place": Case(f"convert {FILE} {FILE} --force --dtype float16", FILE, partial(saved, FILE, 1)),
-    "convert to shards": Case(f"convert {FOLDER} {FILE} --max-shard-size 12", INDEX, partial(saved, FOLDER, 1)),
+    "init": Case(f"init {counter.FAMILY} new/model --seed 1", "new/model"),
+    "convert to a file": Case(f"convert {FOLDER} {FILE}", FILE, A_FOLDER),
+    "convert to a folder": Case(f"convert {FILE} {FOLDER}", FOLDER, A_FILE),
+    "convert to shards": Case(f"convert {FOLDER} {FILE} --max-shard-size 12", INDEX, A_FOLDER),
+    "convert over a weight file": Case(f"convert {FOLDER}/a_Fork_GAN.npy w.npy --force", "w.npy", weight_file),
+    "convert a folder in place": Case(f"convert {FOLDER} {FOLDER} --force --dtype float16", FOLDER, A_FOLDER),
+    "convert a file in place": Case(f"convert {FILE} {FILE} --force --dtype float16", FILE, A_FILE),
     "convert shards in place": Case(f"convert {INDEX} {INDEX} --force --dtype float16", INDEX, sharded),
-    "resume-train, first save": Case(partial(training, earlier_saves=0), FOLDER, partial(saved, FOLDER, 1)),
-    "resume-train, later save": Case(partial(training, earlier_saves=2), FOLDER, partial(saved, FOLDER, 1)),
-    "resume-train, no links": Case(partial(training, earlier_saves=2, links=False), FILE, partial(saved, FILE, 1)),
-    "snapshot": Case(f"snapshot {FOLDER} --label x", FOLDER, partial(saved, FOLDER, 1)),
+    "convert a file into shards": Case(f"convert {FILE} {FILE} --force --max-shard-size 12", FILE, A_FILE),
+    "convert shards into a file": Case(f"convert {FILE} {FILE} --force", FILE, sharded),
+    "resume-train": Case(f"resume-train {FILE} {' '.join(counter.FLAGS)} --steps 1", FILE, A_COUNTER),
+    "resume-train later": Case(partial(training, earlier_saves=2), FOLDER, A_FOLDER),
+    "resume-train without links": Case(partial(training, earlier_saves=2, links=False), FILE, A_FILE),
+    "snapshot": Case(f"snapshot {FOLDER} --label x", FOLDER, A_FOLDER),
     "restore": Case(f"restore {FOLDER} s1", FOLDER, partial(saved, FOLDER, 1, 2)),
     "prune": Case(f"prune {FOLDER} --apply", FOLDER, newest_damaged),
     "watch": Case(watching, FOLDER),

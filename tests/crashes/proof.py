@@ -7,9 +7,12 @@ from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from signal import SIGINT
 
 from ckpttool import InputError
+from ckpttool.cli.signals import Stopped
 from ckpttool.store.catalog import entries_of
+from ckpttool.store.locate import find
 from ckpttool.store.recovery import recover
 from ckpttool.store.remains import find_even_if_lost
 from tests.crashes.simulated_disk import SimulatedDisk, intercepted, lay_out, without_syncs
@@ -17,6 +20,11 @@ from tests.crashes.simulated_disk import SimulatedDisk, intercepted, lay_out, wi
 # How many of a command's second crashes are looked at. They run into the thousands.
 SECOND_CRASHES = int(os.environ.get("CKPT_SECOND_CRASHES", 30))
 LEFTOVERS = ("staging", "keeping", "commit.json", "commit.draft")
+FAULTS = {
+    "error": lambda: OSError(errno.EIO, "Input/output error"),
+    "full disk": lambda: OSError(errno.ENOSPC, "No space left on device"),
+    "Ctrl-C": lambda: Stopped(SIGINT),
+}
 
 
 @dataclass(frozen=True)
@@ -33,7 +41,9 @@ class State:
         except InputError:
             return cls({}, [])
         entries = [(e.id, e.reason, e.label, e.iteration, _contents(e.location)) for e in entries_of(location)]
-        return cls(_contents(location), entries)
+        files = _contents(location)
+        assert not files or _contents(find(path)) == files, "all commands find the same files"
+        return cls(files, entries)
 
 
 def _contents(location):
@@ -43,7 +53,7 @@ def _contents(location):
 class Proof:
     """Runs a command once without a fault, to learn the old state, the new one and every moment between."""
 
-    def __init__(self, case, scratch, is_ignored=lambda step, path: False):
+    def __init__(self, case, scratch, is_ignored=lambda: False):
         self.case, self.is_ignored = case, is_ignored
         self.roots = (scratch / str(number) for number in count())
         with chdir(root := lay_out((), next(self.roots))), without_syncs():
@@ -77,24 +87,26 @@ class Proof:
         for image in random.Random(0).sample(fresh, min(second_crashes, len(fresh))):
             state, _ = self._survives(image, None, follow=False)
             assert again[image] in (None, state), "a second crash changes nothing"
-        return len(seen), len(fresh)
 
-    def errors(self, code):
+    def faults(self, fault):
         """Each step fails in turn. A full disk stays full, so that tidying up may fail too."""
         for failing in count():
             failed = []
-            with self._ready() as (root, run), intercepted(_failing(failing, code, failed)):
+            with self._ready() as (root, run), intercepted(_failing(failing, fault, failed)):
                 exit_code = run()
-            state = self._state(root)
-            assert state in {0: [self.new], 2: [self.old], 3: [self.old, self.new]}[exit_code], failed
-            assert exit_code or set(failed) <= {"link"}, "no failure passes for a success"
+            if not failed:
+                break
+            state, either = self._state(root), [self.old, self.new]
+            assert state in {0: [self.new], 2: [self.old], 3: either, 128 + SIGINT: either}[exit_code], failed
+            assert exit_code or failed == ["link"], "no failure passes for a success"
             if state == self.old:
                 self._require_tidy(root)
+            if fault == "Ctrl-C":
+                self._require_in_place(root, state)
             with without_syncs():
-                recover(self.site.within(root / self.folder))
+                self._recover(root)
             self._require_recovered(root, state)
-            if not failed:
-                return failing
+        assert failing > 10
 
     @contextmanager
     def _ready(self):
@@ -116,9 +128,12 @@ class Proof:
             later.extend([disk.after_kill(), *disk.after_power_cuts()] if follow else [])
 
         with disk.following(root, note, self.is_ignored):
-            recover(self.site.within(root / self.folder))
+            self._recover(root)
         self._require_recovered(root, state)
         return state, later
+
+    def _recover(self, root):
+        recover(self.site.within(root / self.folder))
 
     def _require_fit_for_deepfacelab(self, root):
         """It reads no manifest. It must find every file that the `data.dat` in the folder calls for."""
@@ -132,8 +147,11 @@ class Proof:
 
     def _require_recovered(self, root, state):
         assert self._state(root) == state
-        assert self._plain_files(root).items() >= {(n, data) for n, data in state.files.items() if "/" not in n}
+        self._require_in_place(root, state)
         self._require_tidy(root)
+
+    def _require_in_place(self, root, state):
+        assert self._plain_files(root).items() >= {(n, data) for n, data in state.files.items() if "/" not in n}
 
     def _require_tidy(self, root):
         for folder, folders, files in os.walk(root):
@@ -144,7 +162,7 @@ class Proof:
         return {path.name: path.read_bytes() for path in (root / self.folder).glob("*") if path.is_file()}
 
 
-def _failing(number, code, failed):
+def _failing(number, fault, failed):
     steps, written = count(), set()
 
     def around(step, original, target, *others):
@@ -152,11 +170,11 @@ def _failing(number, code, failed):
         if is_void or (step == "write" and target in written):
             return original(target, *others)
         written.add(target if step == "write" else None)
-        if next(steps) == number or (failed and code == errno.ENOSPC and step != "remove"):
+        if next(steps) == number or (failed and fault == "full disk" and step != "remove"):
             failed.append(step)
-            if step == "link":
+            if step == "link" and fault != "Ctrl-C":
                 return False
-            raise OSError(code, os.strerror(code))
+            raise FAULTS[fault]()
         return original(target, *others)
 
     return around

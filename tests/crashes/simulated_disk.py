@@ -79,8 +79,8 @@ class SimulatedDisk:
         return copy.deepcopy(self)
 
     @contextmanager
-    def following(self, root, after_step, is_ignored=lambda step, path: False):
-        """`is_ignored` names syncs that are to have no effect, as if they were not in the code."""
+    def following(self, root, after_step, is_ignored=lambda: False):
+        """`is_ignored` says of each sync whether it is to have no effect, as if it were not in the code."""
 
         def around(step, original, target, *others):
             result = original(target, *others)
@@ -88,7 +88,7 @@ class SimulatedDisk:
             paths = [each.absolute() for each in (path, *others) if isinstance(each, Path)]
             if step == "sync":
                 self._node(root, paths[0]).data = paths[0].read_bytes()
-            is_void = result is False or (step.startswith("sync") and is_ignored(step, paths[0]))
+            is_void = result is False or (step.startswith("sync") and is_ignored())
             if not is_void and getattr(self, f"_{step}")(root, *paths, *others[:1] * (step == "write")):
                 after_step()
             return result

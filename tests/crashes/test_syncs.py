@@ -1,0 +1,46 @@
+"""The proof is strict enough to need every fsync of the commit."""
+
+import inspect
+import re
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from ckpttool import store
+from tests.crashes.commands import CASES
+from tests.crashes.overtaken import prove_recovery_when_overtaken
+from tests.crashes.proof import Proof
+
+STORE = Path(store.__file__).parent
+SYNCS = [
+    f"{path.name}:{number}"
+    for path in sorted(STORE.glob("*.py"))
+    for number, line in enumerate(path.read_text().splitlines(), 1)
+    if re.match(r"\s+(disk\.)?sync(_folder)?\(", line) and path.name != "plain_file.py"  # which writes no model
+]
+
+
+def prove(name, scratch, is_ignored):
+    Proof(CASES[name], scratch, is_ignored).crashes()
+
+
+PROOFS = [*(partial(prove, name) for name in ("prune", "restore", "watch")), prove_recovery_when_overtaken]
+
+
+def calling_line():
+    frame = inspect.currentframe()
+    while (path := Path(frame.f_code.co_filename)).parent != STORE:
+        frame = frame.f_back
+    return f"{path.name}:{frame.f_lineno}"
+
+
+def test_a_crash_while_an_overtaken_save_is_set_aside_loses_nothing(tmp_path):
+    prove_recovery_when_overtaken(tmp_path)
+
+
+@pytest.mark.parametrize("line", SYNCS)
+def test_the_proof_fails_without_this_sync(tmp_path_factory, line):
+    with pytest.raises(AssertionError):
+        for proof in PROOFS:
+            proof(tmp_path_factory.mktemp("proof"), lambda: calling_line() == line)
