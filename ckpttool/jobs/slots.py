@@ -1,7 +1,7 @@
 """Which of the optimizers' tensors belong to a network, told from the keys alone so that no class is needed."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from typing import Any, NamedTuple
 
@@ -31,16 +31,20 @@ def slots_of(checkpoint: Checkpoint, part: str) -> dict[Slot, str]:
                 scope, _, weight = parsed[1].partition("/")
                 by_scope[scope][Slot(optimizer.name, parsed[0], weight)] = key
 
-    def fits(scope: str, name: str) -> bool:
-        return name in checkpoint.parts and all(s.weight in checkpoint.parts[name].tensors for s in by_scope[scope])
-
     if part in by_scope:
         return by_scope[part]
     # Slot keys have the network's own name, which need not be its file's: SAEHD's GAN is D_src.
-    scopes = [scope for scope in by_scope if fits(scope, part) and not fits(scope, scope)]
+    scopes = [scope for scope, slots in by_scope.items() if part in _owners(checkpoint, scope, slots)]
     if scopes[1:]:
         raise InputError(f"the slots of {part} may be those of {' or of '.join(scopes)}. Name it after its part.")
     return by_scope[scopes[0]] if scopes else {}
+
+
+def _owners(checkpoint: Checkpoint, scope: str, slots: Iterable[Slot]) -> list[str]:
+    """The smallest parts with all these weights. The GAN has every key of the code discriminator, and more."""
+    weights = {slot.weight for slot in slots}
+    counts = {name: len(part.tensors) for name, part in checkpoint.parts.items() if weights <= part.tensors.keys()}
+    return [scope] if scope in counts else [name for name, count in counts.items() if count == min(counts.values())]
 
 
 def rule_name(optimizer: Part, options: Mapping[str, Any]) -> str | None:

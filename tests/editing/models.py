@@ -1,0 +1,48 @@
+"""Small models whose every value is its own, and their contents as plain pickle reads them."""
+
+import glob
+from dataclasses import replace
+
+import numpy as np
+
+from ckpttool import Tensor, init, save_checkpoint
+from tests.helpers import TINY, exact, unpickle
+
+DF_GAN = {"archi": "df", "gan_power": 0.1, "true_face_power": 0.01}
+
+
+def trained(path, seed, family="saehd", iteration=20, **options):
+    """As if trained: weights, slots and averages are all random, and the slots positive."""
+    rng = np.random.default_rng(seed)
+
+    def random(part, key, tensor):
+        values = rng.uniform(0.001, 0.02, tensor.shape) if tensor.is_float else iteration
+        return Tensor.of(np.asarray(values, tensor.dtype))
+
+    fresh = path.with_name(f"{path.name}-fresh")
+    model = init(family, fresh, name="tiny", options=TINY | options, seed=seed).map(random)
+    save_checkpoint(replace(model, iteration=iteration, previews=[[np.ones((1, 2), "f4")]]), path)
+    return path
+
+
+def arrays(folder, stem="tiny_SAEHD"):
+    """By part and key."""
+    return {
+        (path.stem.removeprefix(f"{stem}_"), key): value
+        for path in sorted(folder.glob(f"{glob.escape(stem)}_*.npy"))
+        for key, value in unpickle(path).items()
+    }
+
+
+def state(folder, stem="tiny_SAEHD"):
+    return unpickle(folder / f"{stem}_data.dat")
+
+
+def assert_same_bits(found, expected):
+    assert found.keys() == expected.keys()
+    assert [name for name in expected if exact(found[name]) != exact(expected[name])] == []
+
+
+def belonging_to(tensors, part, scope=None):
+    """A part's weights, and their slots and averages."""
+    return {(name, key): value for (name, key), value in tensors.items() if name == part or f"_{scope or part}/" in key}
