@@ -12,10 +12,11 @@ from ckpttool.jobs.conversion import convert
 from ckpttool.jobs.creation import init
 from ckpttool.jobs.inspection import inspect
 from ckpttool.jobs.opening import load_model, open_checkpoint
+from ckpttool.jobs.training import Session
 from ckpttool.options import Option
 from ckpttool.store.access import save_checkpoint
 from ckpttool.tensor import Tensor
-from ckpttool.train.session import Observer, Session
+from ckpttool.train.observer import Observer
 
 __version__ = "0.1.0"
 

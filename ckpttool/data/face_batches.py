@@ -68,7 +68,7 @@ class FaceBatches:
                 side.augmentation,
                 seeding.generator(self._sampling.seed, "augmentation", side.name, iteration, slot),
             )
-            for slot, (index, reference) in enumerate(zip(indices, references, strict=True))
+            for slot, index, reference in zip(self._sampling.slots, indices, references, strict=True)
         ]
 
     def _sample(self, face: Face, reference: Face, augmentation: Augmentation, random: np.random.Generator) -> _Sample:

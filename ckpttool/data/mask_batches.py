@@ -35,7 +35,7 @@ class MaskBatches:
 
     def batch(self, iteration: int) -> Batch:
         indices = self._sampling.indices(len(self._faces), iteration, "labelled").tolist()
-        randoms = [seeding.generator(self._sampling.seed, "masks", iteration, slot) for slot in range(len(indices))]
+        randoms = [seeding.generator(self._sampling.seed, "masks", iteration, slot) for slot in self._sampling.slots]
         sample = self._pretraining_sample if self._recipe.pretrain else self._training_sample
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             pictures, targets = zip(*pool.map(sample, indices, randoms), strict=True)

@@ -15,11 +15,22 @@ from ckpttool.tensor import Array
 
 @dataclass(frozen=True)
 class Sampling:
-    """With `in_order_from`, nothing is shuffled and that iteration gets the first samples."""
+    """With `in_order_from`, nothing is shuffled and that iteration gets the first samples.
+
+    Of several `workers`, each gets its own consecutive share of every batch.
+    """
 
     seed: int
     batch_size: int
     in_order_from: int | None = None
+    worker: int = 0
+    workers: int = 1
+
+    @property
+    def slots(self) -> range:
+        """This worker's positions in the whole batch."""
+        share = self.batch_size // self.workers
+        return range(self.worker * share, (self.worker + 1) * share)
 
     def indices(self, count: int, iteration: int, stream: str) -> Array:
         """A batch from passes over `count` samples. Each `stream` is shuffled in its own way."""
@@ -42,7 +53,7 @@ class Sampling:
         return indices
 
     def _places(self, iteration: int) -> Array:
-        return iteration * self.batch_size + np.arange(self.batch_size, dtype=np.int64)
+        return iteration * self.batch_size + np.array(self.slots, np.int64)
 
     def _shuffled(self, count: int, places: Array, *purpose: str | int) -> Array:
         """What stands at `places` in endless shuffled passes over range(count)."""

@@ -113,6 +113,11 @@ class Family(ABC):
 
     # All that follows is optional.
 
+    @property
+    def slots_on_host(self) -> bool:
+        """Whether the optimizers' state stays in main memory when the networks are on a GPU."""
+        return not self.options.values.get("models_opt_on_gpu", True)
+
     def predict(self, inputs: Inputs) -> dict[str, Value]:
         """The model's outputs, by name."""
         return {}

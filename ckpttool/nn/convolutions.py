@@ -55,7 +55,10 @@ class Conv2D(_Convolution):
         self._window = _Window(self.kernel_size, dilations, padding)
 
     def forward(self, x: Value) -> Value:
-        return self._biased(tf.nn.conv2d(x, self._window.spread(self._kernel()), self.strides, self._window.padding))
+        return self._biased(self._product(self._convolve, x))
+
+    def _convolve(self, x: Value, kernel: Value) -> Value:
+        return convolve(x, self._window.spread(kernel), self.strides, self._window.padding)
 
 
 class DepthwiseConv2D(_Convolution):
@@ -76,8 +79,11 @@ class DepthwiseConv2D(_Convolution):
         self._window = _Window(self.kernel_size, dilations, padding)
 
     def forward(self, x: Value) -> Value:
-        kernel, strides = self._window.spread(self._kernel()), [1, self.strides, self.strides, 1]
-        return self._biased(tf.nn.depthwise_conv2d(x, kernel, strides, self._window.padding))
+        return self._biased(self._product(self._convolve, x))
+
+    def _convolve(self, x: Value, kernel: Value) -> Value:
+        strides = [1, self.strides, self.strides, 1]
+        return tf.nn.depthwise_conv2d(x, self._window.spread(kernel), strides, self._window.padding)
 
 
 class Conv2DTranspose(_Convolution):
@@ -107,9 +113,19 @@ class Conv2DTranspose(_Convolution):
                 raise refusal("padding", padding, "SAME, VALID or FULL")
 
     def forward(self, x: Value) -> Value:
+        return self._biased(self._product(self._convolve, x))
+
+    def _convolve(self, x: Value, kernel: Value) -> Value:
         sides = [side * self.strides + self._extra_side for side in x.shape[1:3]]
         shape = [tf.shape(x)[0], *sides, self.out_ch]
-        return self._biased(tf.nn.conv2d_transpose(x, self._kernel(), shape, self.strides, self._padding))
+        return tf.nn.conv2d_transpose(x, kernel, shape, self.strides, self._padding)
+
+
+def convolve(x: Value, kernel: Value, strides: int, padding: list[list[int]]) -> Value:
+    """TensorFlow would take the list of paddings itself, but then does the backward pass without oneDNN."""
+    if strides == 1 and kernel.shape[0] % 2 and padding == _on_all_sides(kernel.shape[0] // 2):
+        return tf.nn.conv2d(x, kernel, 1, "SAME")
+    return tf.nn.conv2d(x if padding == _on_all_sides(0) else tf.pad(x, padding), kernel, strides, "VALID")
 
 
 def initialize_kernels_with(module: Module, initializer: "str | Initializer") -> None:

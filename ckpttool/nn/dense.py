@@ -17,7 +17,7 @@ class Dense(KernelLayer):
         super().__init__((in_ch, self.out_ch * self._pieces), self.out_ch, 1 / math.sqrt(in_ch), **options)
 
     def forward(self, x: Value) -> Value:
-        y = tf.matmul(x, self._kernel())
+        y = self._product(tf.matmul, x)
         if self._pieces > 1:
             y = tf.reduce_max(tf.reshape(y, [-1, self.out_ch, self._pieces]), -1)
         return self._biased(y)

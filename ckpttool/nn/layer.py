@@ -1,11 +1,13 @@
 """What the layers with weights have in common."""
 
+from collections.abc import Callable
 from typing import Any, TypedDict, Unpack
 
 from ckpttool.backend import Value, tf
 from ckpttool.nn import arguments, initializers
 from ckpttool.nn.initializers import Initializer
 from ckpttool.nn.module import Module
+from ckpttool.nn.precision import narrowly
 from ckpttool.nn.weight import Weight
 from ckpttool.tensor import Shape
 
@@ -72,6 +74,9 @@ class KernelLayer(Layer):
 
     def _kernel(self) -> Value:
         return self.weight.value() if self._wscale is None else self.weight.value() * self._wscale
+
+    def _product(self, multiply: Callable[[Value, Value], Value], x: Value) -> Value:
+        return narrowly(multiply, x, self._kernel())
 
     def _biased(self, y: Value) -> Value:
         return y if self.bias is None else tf.nn.bias_add(y, self.bias.value())

@@ -1,6 +1,9 @@
 """One named piece of state."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -11,6 +14,18 @@ from ckpttool.errors import InputError
 from ckpttool.nn import initializers, tracing
 from ckpttool.nn.initializers import Initializer
 from ckpttool.tensor import Array, Shape, Tensor
+
+_stand_ins: ContextVar[dict["Weight", Value] | None] = ContextVar("stand_ins", default=None)
+
+
+@contextmanager
+def standing_in(values: dict["Weight", Value]) -> Iterator[None]:
+    """Inside, computations read and update `values` in place of those weights' variables."""
+    token = _stand_ins.set(values)
+    try:
+        yield
+    finally:
+        _stand_ins.reset(token)
 
 
 class Weight:
@@ -31,6 +46,8 @@ class Weight:
         self.dtype = np.dtype(dtype)
         self.initializer = initializers.resolve(initializer, self.shape)
         self.trainable = trainable
+        self.is_updated = False
+        """Whether a computation has called `update`."""
         self._variable: Any = None
         seed = seeding.new_seed()
         self._waiting = Tensor(self.dtype, self.shape, lambda: self.fresh(seed).chunks())
@@ -54,12 +71,17 @@ class Weight:
 
     def value(self) -> Value:
         """What a layer computes with."""
+        if self in (stand_ins := _stand_ins.get() or {}):
+            return stand_ins[self]
         return tf.zeros(self.shape, self.dtype) if tracing.is_active() else tf.convert_to_tensor(self.variable)
 
     def update(self, value: Value) -> None:
         """Replace the value from within a computation, as batch norm does with its running statistics."""
-        if not tracing.is_active():
-            self.variable.assign(tf.cast(value, self.dtype))
+        if self in (stand_ins := _stand_ins.get() or {}):
+            stand_ins[self] = tf.cast(value, self.dtype)
+        elif not tracing.is_active():
+            self.is_updated = True
+            self.variable.assign(tf.cast(value, self.dtype), read_value=False)
 
     def read(self) -> Array:
         return self.tensor().read()

@@ -36,8 +36,8 @@ class Average:
 
     def swap(self) -> None:
         value, ema = self.weight.value(), self.ema.value()
-        self.weight.variable.assign(ema, read_value=False)
-        self.ema.variable.assign(value, read_value=False)
+        self.weight.update(ema)
+        self.ema.update(value)
 
     def _blend(self, old_share: Value, new_share: Value) -> Value:
         return old_share * self.ema.value() + new_share * self.weight.value()

@@ -10,8 +10,18 @@ from ckpttool.tensor import Shape
 
 def average_gradients(per_worker: Sequence[Mapping[str, Value]]) -> dict[str, Value]:
     """The mean, by weight. A worker without a gradient counts as 0; if none has one, the mean is None."""
-    names = dict.fromkeys(name for gradients in per_worker for name in gradients)
-    return {name: _mean([gradients.get(name) for gradients in per_worker]) for name in names}
+    return {name: scaled(total, 1 / len(per_worker)) for name, total in sum_gradients(per_worker).items()}
+
+
+def sum_gradients(terms: Sequence[Mapping[str, Value]]) -> dict[str, Value]:
+    names = dict.fromkeys(name for gradients in terms for name in gradients)
+    return {name: _sum([gradients.get(name) for gradients in terms]) for name in names}
+
+
+def scaled(gradient: Value, factor: Value) -> Value:
+    if is_sparse(gradient):
+        return tf.IndexedSlices(scaled(gradient.values, factor), gradient.indices, gradient.dense_shape)
+    return None if gradient is None else gradient * tf.cast(factor, gradient.dtype)
 
 
 def is_sparse(gradient: Value) -> bool:
@@ -36,14 +46,14 @@ def one_a_row(shape: Shape) -> Shape:
     return shape[:1] + (1,) * (len(shape) - 1)
 
 
-def _mean(gradients: Sequence[Value]) -> Value:
+def _sum(gradients: Sequence[Value]) -> Value:
     present = [gradient for gradient in gradients if gradient is not None]
     if not present:
         return None
     if all(map(is_sparse, present)):
         values = tf.concat([gradient.values for gradient in present], 0)
         rows = tf.concat([gradient.indices for gradient in present], 0)
-        return tf.IndexedSlices(values / len(gradients), rows, present[0].dense_shape)
+        return tf.IndexedSlices(values, rows, present[0].dense_shape)
     shape = next(gradient.shape for gradient in present if not is_sparse(gradient))
     # From left to right, because add_n's order of addition is not fixed.
-    return reduce(operator.add, (dense(gradient, shape) for gradient in present)) / len(gradients)
+    return reduce(operator.add, (dense(gradient, shape) for gradient in present))

@@ -1,21 +1,22 @@
-"""One iteration of a model, as TensorFlow graphs."""
+"""One iteration of a model: its phases in turn, on every replica."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ckpttool.backend import Value, tf
+from ckpttool.backend import tf
 from ckpttool.data.batches import Batch
-from ckpttool.errors import InputError, WorkError
-from ckpttool.families.family import Family, Inputs, Objective
+from ckpttool.errors import InputError
+from ckpttool.families.family import Family
 from ckpttool.families.user import blaming
-from ckpttool.nn.randomness import Randomness
-from ckpttool.seeding import derive
-from ckpttool.tensor import Array, in_memory
+from ckpttool.nn.weight import Weight
+from ckpttool.tensor import in_memory
+from ckpttool.train.phase import PhaseRunner, Setup
+from ckpttool.train.placement import HOST, replica_mean
+from ckpttool.train.precision import LossScale
 
 
 @dataclass(frozen=True)
@@ -28,99 +29,85 @@ class StepResult:
 
 
 class Trainer:
-    """`randomness` makes the source of a step's random draws from the seed and the iteration."""
+    """A batch is this machine's share of the whole. `scales` are stored `loss_scales`."""
 
-    def __init__(
-        self,
-        model: Family,
-        seed: int,
-        device: str = "/CPU:0",
-        randomness: Callable[[int, Value], Randomness] = Randomness,
-    ) -> None:
-        self.model = model
-        self.device = device
-        self._seed, self._randomness = seed, randomness
-        for holder in model.parts.values():  # all now, since a save replaces the files that they come from
-            for weight in holder.weights_by_key.values():
-                with tf.device(device):
-                    _ = weight.variable
-        # A graph for each phase: one starts only when the phase before it has changed every weight.
-        self._phases = [_graph(partial(self._train, number)) for number in range(len(model.phases))]
-        self._preview = _graph(model.preview)
+    def __init__(self, model: Family, setup: Setup, scales: Mapping[str, Any] | None = None) -> None:
+        self.model, self._setup, self._placement = model, setup, setup.placement
+        with self._explaining():
+            self._make_variables()
+        self._phases = [
+            PhaseRunner(phase, number, setup, self._scale((scales or {}).get(str(number))))
+            for number, phase in enumerate(model.phases)
+        ]
+        self._pool_statistics = self._placement.replicated(self._pooled_statistics)
+
+    @property
+    def loss_scales(self) -> dict[str, Any]:
+        return {str(number): phase.scale.stored() for number, phase in enumerate(self._phases) if phase.scale}
 
     def step(self, batch: Batch, iteration: int) -> StepResult:
-        losses: dict[str, Any] = {}
-        objectives = {}
-        for phase, graph in zip(self.model.phases, self._phases, strict=True):
-            objective, reported = self._run(graph, batch, np.array(iteration, np.int64))
-            objectives[str(phase.optimizer.name)] = float(objective)
-            losses |= reported
+        losses, objectives = {}, {}
+        with self._explaining():
+            pieces = self._pieces(batch)
+            for phase, runner in zip(self.model.phases, self._phases, strict=True):
+                measured = runner.step(pieces, iteration)
+                objectives[str(phase.optimizer.name)] = measured.objective
+                losses |= measured.losses
+            if self._placement.replicas > 1:
+                self._pool_statistics()
         return StepResult(self._in_order(losses), objectives)
 
     def evaluate(self, batch: Batch, iteration: int) -> dict[str, float]:
         """The losses, with no change to the model."""
-        losses: dict[str, Any] = {}
-        with self._running_statistics_kept():
-            for number in range(len(self.model.phases)):
-                if not losses.keys() >= set(self.model.loss_names):
-                    losses |= self._run(_graph(partial(self._measure, number)), batch, np.array(iteration, np.int64))
+        losses: dict[str, float] = {}
+        kept = [(weight, in_memory(weight.tensor())) for weight in self._untrained().values()]
+        try:
+            with self._explaining():
+                for runner in self._phases:
+                    if not losses.keys() >= set(self.model.loss_names):
+                        losses |= runner.measure(self._pieces(batch), iteration).losses
+        finally:
+            for weight, value in kept:
+                weight.assign(value)
         return self._in_order(losses)
 
-    def preview(self, batch: Batch) -> Array | None:
-        with self._running_statistics_kept():
-            picture: Array | None = self._run(self._preview, batch)
-        return picture
+    def _make_variables(self) -> None:
+        """All at once, since a save replaces the files that they come from."""
+        for holder in self.model.parts.values():
+            is_on_host = self._setup.slots_on_host and holder.role == "optimizer"
+            place: Callable[[], Any] = (lambda: tf.device(HOST)) if is_on_host else self._placement.strategy.scope
+            with place():
+                for weight in holder.weights_by_key.values():
+                    _ = weight.variable
 
-    def _objective(self, number: int, inputs: Inputs, iteration: Value) -> Objective:
-        return self.model.phases[number].objective(
-            inputs, self._randomness(derive(self._seed, "phase", number), iteration)
-        )
+    def _scale(self, stored: Any) -> LossScale | None:
+        return LossScale.restored(stored) if self._setup.dtype == "float16" else None
 
-    def _measure(self, number: int, inputs: Inputs, iteration: Value) -> dict[str, Value]:
-        return _means(self._objective(number, inputs, iteration))[1]
+    def _pieces(self, batch: Batch) -> list[Any]:
+        """A replica takes consecutive samples, and a piece of those at a time."""
+        replicas, pieces = self._placement.local_replicas, self._setup.pieces
+        split = {name: np.split(array, replicas * pieces) for name, array in batch.items()}
+        shares = [{name: arrays[share] for name, arrays in split.items()} for share in range(replicas * pieces)]
+        return [self._placement.spread(shares[piece::pieces]) for piece in range(pieces)]
 
-    def _train(self, number: int, inputs: Inputs, iteration: Value) -> tuple[Value, dict[str, Value]]:
-        phase, objective = self.model.phases[number], self._objective(number, inputs, iteration)
-        trained = {
-            name: weight.variable for name, weight in phase.optimizer.trained.items() if name not in phase.frozen
-        }
-        # Summed in pairs: AddN of three or more gradients rounds differently from one process to the next.
-        in_pairs = tf.AggregationMethod.EXPERIMENTAL_TREE
-        gradients = tf.gradients(objective.total, list(trained.values()), aggregation_method=in_pairs)
-        random = self._randomness(derive(self._seed, "update", number), iteration)
-        phase.optimizer.apply(dict(zip(trained, gradients, strict=True)), random)
-        return _means(objective)
+    def _untrained(self) -> dict[str, Weight]:
+        networks = self.model.networks.values()
+        return {name: weight for each in networks for name, weight in each.weights.items() if not weight.trainable}
+
+    def _pooled_statistics(self) -> None:
+        """Each replica has moved batch norm's running statistics towards its own samples."""
+        moved = {name: weight for name, weight in self._untrained().items() if weight.is_updated}
+        for name, mean in replica_mean({name: weight.value() for name, weight in moved.items()}).items():
+            moved[name].update(mean)
 
     @contextmanager
-    def _running_statistics_kept(self) -> Iterator[None]:
-        """A look at the model must not change how it trains on."""
-        weights = [weight for network in self.model.networks.values() for weight in network.weights.values()]
-        kept = {weight: in_memory(weight.tensor()) for weight in weights if not weight.trainable}
-        try:
+    def _explaining(self) -> Iterator[None]:
+        with blaming(type(self.model)), self._placement.failures_explained():
             yield
-        finally:
-            for weight, value in kept.items():
-                weight.assign(value)
 
-    def _run(self, graph: Callable[..., Any], *arguments: Any) -> Any:
-        with blaming(type(self.model)), tf.device(self.device):
-            try:
-                return tf.nest.map_structure(lambda value: None if value is None else value.numpy(), graph(*arguments))
-            except tf.errors.ResourceExhaustedError as error:
-                message = f"{self.device} ran out of memory. The last save is intact; try --set batch_size with fewer."
-                raise WorkError(message) from error
-
-    def _in_order(self, losses: dict[str, Any]) -> dict[str, float]:
+    def _in_order(self, losses: Mapping[str, float]) -> dict[str, float]:
         if losses.keys() != set(self.model.loss_names):
             raise InputError(
                 f"{self.model.name} reports the losses {tuple(losses)}, but its loss_names are {self.model.loss_names}."
             )
-        return {name: float(losses[name]) for name in self.model.loss_names}
-
-
-def _graph(function: Callable[..., Any]) -> Any:
-    return tf.function(function, autograph=False)
-
-
-def _means(objective: Objective) -> tuple[Value, dict[str, Value]]:
-    return tf.reduce_mean(objective.total), {name: tf.reduce_mean(loss) for name, loss in objective.reported.items()}
+        return {name: losses[name] for name in self.model.loss_names}

@@ -9,6 +9,8 @@ from ckpttool import load_model
 from ckpttool.backend import tf
 from ckpttool.families.registry import build, require_family
 from ckpttool.nn.randomness import Randomness
+from ckpttool.train.phase import Setup
+from ckpttool.train.placement import Placement
 from ckpttool.train.trainer import Trainer
 from tests.families import formulas
 from tests.paths import FOLDERS, REFERENCE
@@ -69,7 +71,7 @@ def test_training(name):
     predictions = model.predict(first, randomness(0, 0)) if case["family"] == "AMP" else model.predict(first)
     formulas.assert_predictions(predictions, case["predictions"], 1e-4 if is_xseg else 2e-5)
 
-    trainer = Trainer(model, 0, randomness=randomness)
+    trainer = Trainer(model, Setup(Placement(), 0, randomness=randomness))
     for iteration, expected in enumerate(case["iterations"], case["start_iter"]):
         number = model.batch_number(iteration) - model.batch_number(case["start_iter"])
         result = trainer.step(model.adjust_batch(batch_of(case, model, number), iteration), iteration)

@@ -2,19 +2,23 @@
 
 import re
 import tempfile
+from dataclasses import asdict, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
 from ckpttool.cli.command import PATH, Command, family_option, force_option, model_option, seed_option, set_option
 from ckpttool.cli.signals import stop_now
-from ckpttool.cli.terminal import err, say
-from ckpttool.cli.views.training import TrainingDisplay, format_losses
-from ckpttool.train.session import Session
+from ckpttool.cli.terminal import err, print_json, say
+from ckpttool.cli.views.training import TrainingDisplay, format_losses, show_outcome
+from ckpttool.jobs.training import Session
+from ckpttool.train.observer import Outcome
+from ckpttool.train.precision import Precision
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
+_RUN_CHOICES = ("steps", "until", "output", "force", "save_every", "keep", "tensorboard")
 
 
 def _interval(_context: click.Context, _parameter: click.Parameter, given: str) -> int | timedelta:
@@ -42,10 +46,27 @@ def _interval(_context: click.Context, _parameter: click.Parameter, given: str) 
 @click.option(
     "--save-every", default="10m", show_default=True, callback=_interval, metavar="N|TIME", help="Steps, or a duration."
 )
+@click.option(
+    "--keep",
+    type=click.IntRange(0),
+    default=2,
+    show_default=True,
+    metavar="N",
+    help="This run's earlier saves to keep.",
+)
 @click.option("--reinit", multiple=True, metavar="PART", help="Start this part and its slots afresh. Repeatable.")
-@click.option("--device", default="auto", show_default=True, help="auto, cpu, gpu or gpu:N.")
+@click.option("--device", default="auto", show_default=True, help="auto, cpu, gpu, or numbers, as in gpu:0,1.")
+@click.option(
+    "--precision",
+    type=click.Choice(get_args(Precision)),
+    default="float32",
+    help="mixed multiplies in bfloat16 where the device has it, else in float16. Weights stay float32.",
+)
+@click.option("--accumulate", type=click.IntRange(1), default=1, metavar="N", help="Take each batch in N pieces.")
+@click.option("--tensorboard", type=PATH, metavar="DIR", help="Log losses, rates and previews for TensorBoard.")
 @click.option("--dry-run", is_flag=True, help="Report one batch's losses and write a preview; train and save nothing.")
-def command(path: Path, no_shuffle: bool, dry_run: bool, **choices: Any) -> None:
+@click.option("--json", "as_json", is_flag=True, help="Sum up what was done as one JSON document.")
+def command(path: Path, no_shuffle: bool, dry_run: bool, as_json: bool, **choices: Any) -> None:
     """Train a model on from exactly where it stopped.
 
     Without --steps or --until it trains up to the model's target_iter, or until Ctrl-C, which saves first.
@@ -55,33 +76,35 @@ def command(path: Path, no_shuffle: bool, dry_run: bool, **choices: Any) -> None
       ckpt resume-train model --src data_src/aligned --dst data_dst/aligned
       ckpt resume-train model.safetensors --data batches.npz --steps 1000 --set batch_size=8
     """
-    run = {name: choices.pop(name) for name in ("steps", "until", "output", "force", "save_every")}
+    run = {name: choices.pop(name) for name in _RUN_CHOICES}
     with err.status("Loading the model and the data"):
         session = Session(path, shuffle=not no_shuffle, **choices)
     if dry_run:
-        _dry_run(session)
+        _dry_run(session, path, as_json)
+        return
+    with TrainingDisplay() as display:
+        outcome = session.train(observer=display, **run)
+    if as_json:
+        print_json(_document(outcome))
     else:
-        _train(session, run)
+        show_outcome(outcome, was_stopped=bool(display.signal))
+    if display.signal:
+        stop_now(display.signal)
 
 
-def _dry_run(session: Session) -> None:
-    say(f"Iteration {session.iteration:,}: {format_losses(session.dry_run())}. Nothing was trained or saved.")
+def _dry_run(session: Session, path: Path, as_json: bool) -> None:
+    outcome = Outcome(path, 0, session.iteration, session.dry_run())
     if picture := session.preview():
         with tempfile.NamedTemporaryFile(prefix="ckpt-preview-", suffix=".png", delete=False) as file:
             file.write(picture)
-        say(f"Preview: {file.name}")
-
-
-def _train(session: Session, run: dict[str, Any]) -> None:
-    with TrainingDisplay() as display:
-        outcome = session.train(observer=display, **run)
-    if outcome.saves:
-        say(f"Trained {outcome.steps:,} steps. {outcome.path} is saved at iteration {outcome.iteration:,}.")
-    elif not display.signal:
-        say(f"Nothing to train: {outcome.path} is at iteration {outcome.iteration:,}. To go further, give --steps N.")
+        outcome = replace(outcome, preview=Path(file.name))
+    if as_json:
+        print_json(_document(outcome))
+        return
+    say(f"Iteration {outcome.iteration:,}: {format_losses(outcome.losses)}. Nothing was trained or saved.")
     if outcome.preview:
         say(f"Preview: {outcome.preview}")
-    if outcome.kept:
-        say(f"The state from before this run is kept in {outcome.kept}")
-    if display.signal:
-        stop_now(display.signal)
+
+
+def _document(outcome: Outcome) -> dict[str, Any]:
+    return {key: str(value) if isinstance(value, Path) else value for key, value in asdict(outcome).items()}

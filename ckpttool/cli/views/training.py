@@ -12,8 +12,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from ckpttool.cli.signals import on_stop_signal
-from ckpttool.cli.terminal import err, text
-from ckpttool.train.session import Observer
+from ckpttool.cli.terminal import err, say, text
+from ckpttool.train.observer import Observer, Outcome
 
 _LOG_SECONDS = 10
 _SPEED_WINDOW = 50
@@ -21,6 +21,19 @@ _SPEED_WINDOW = 50
 
 def format_losses(losses: Mapping[str, float]) -> str:
     return "  ".join(f"{name} {value:.4f}" for name, value in losses.items())
+
+
+def show_outcome(outcome: Outcome, *, was_stopped: bool) -> None:
+    if outcome.saves:
+        say(f"Trained {outcome.steps:,} steps. {outcome.path} is saved at iteration {outcome.iteration:,}.")
+    elif outcome.steps:
+        say(f"Trained {outcome.steps:,} steps, to iteration {outcome.iteration:,}. The chief saves them.")
+    elif not was_stopped:
+        say(f"Nothing to train: {outcome.path} is at iteration {outcome.iteration:,}. To go further, give --steps N.")
+    if outcome.preview:
+        say(f"Preview: {outcome.preview}")
+    if outcome.kept:
+        say("The state from before this run is in the history: see `ckpt log`, and `ckpt restore` to go back.")
 
 
 class TrainingDisplay(Observer, ExitStack):
@@ -37,7 +50,7 @@ class TrainingDisplay(Observer, ExitStack):
         self._first, self._last = iteration, last
         self.enter_context(on_stop_signal(self._note_signal))
         goal = "until Ctrl-C" if last is None else f"to {last:,}"
-        err.print(f"Training on {device.strip('/')} from iteration {iteration:,} {goal}.")
+        err.print(f"Training on {device} from iteration {iteration:,} {goal}.")
         if err.is_terminal:
             self._live = self.enter_context(Live(text("Building the graph", "dim"), console=err))
 

@@ -1,0 +1,29 @@
+"""`ckpt devices`"""
+
+from dataclasses import asdict
+
+import click
+
+from ckpttool.cli.command import Command
+from ckpttool.cli.terminal import print_json, say
+from ckpttool.train.devices import devices
+
+
+@click.command("devices", cls=Command)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+def command(as_json: bool) -> None:
+    """List what TensorFlow can train on, and say why a GPU is missing.
+
+    \b
+    Example:
+      ckpt devices
+    """
+    found = devices()
+    if as_json:
+        print_json(asdict(found))
+        return
+    say(f"TensorFlow {found.tensorflow} sees:")
+    for device in found.devices:
+        say(f"  {device.name}  {device.description}; --precision mixed is {'b' * device.bfloat16}float16")
+    if found.why_no_gpu:
+        say(f"No GPU. {found.why_no_gpu}")

@@ -1,0 +1,127 @@
+"""A model in training, with all that a checkpoint holds besides its weights."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from ckpttool.checkpoint import Checkpoint
+from ckpttool.data.batches import Batch, BatchSource
+from ckpttool.errors import InputError, WorkError
+from ckpttool.seeding import derive
+from ckpttool.tensor import in_memory
+from ckpttool.text import some_of
+from ckpttool.train import snapshot
+from ckpttool.train.phase import Setup
+from ckpttool.train.placement import HOST, Placement
+from ckpttool.train.precision import SCALES_KEY, Precision, dtype_for
+from ckpttool.train.preview import Previewer
+from ckpttool.train.restore import Restored
+from ckpttool.train.trainer import Trainer
+
+
+class LiveModel:
+    def __init__(
+        self,
+        path: Path,
+        restored: Restored,
+        source: BatchSource,
+        placement: Placement,
+        precision: Precision,
+        pieces: int,
+    ) -> None:
+        self.model, self.state, self.source, self.placement = (
+            restored.model,
+            _detached(restored.state),
+            source,
+            placement,
+        )
+        self._path, self._seed, self._precision, self._pieces = path, restored.seed, precision, pieces
+        self._new_losses: list[list[float]] = []
+
+    @property
+    def iteration(self) -> int:
+        return (self.state.iteration or 0) + len(self._new_losses)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(holder.as_part(name).nbytes for name, holder in self.model.parts.items())
+
+    @cached_property
+    def trainer(self) -> Trainer:
+        dtype = dtype_for(self._precision, self.placement.devices.values())
+        self._require_agreement(dtype)
+        setup = Setup(self.placement, self._seed, self._pieces, dtype, self.model.slots_on_host)
+        scales = self.state.extras.get(SCALES_KEY)
+        return Trainer(self.model, setup, scales if isinstance(scales, dict) else None)
+
+    @cached_property
+    def previewer(self) -> Previewer:
+        return Previewer(self.model, self.source)
+
+    def evaluate(self) -> dict[str, float]:
+        batch = self.source.batch(self.iteration)
+        losses = self.trainer.evaluate(batch, self.iteration)
+        self._require_finite(losses, batch)
+        return losses
+
+    def step(self, batch: Batch) -> dict[str, float]:
+        result = self.trainer.step(batch, self.iteration)
+        self._require_finite(result.losses | result.objectives, batch)
+        self._new_losses.append(list(result.losses.values()))
+        return result.losses
+
+    def rates(self) -> dict[str, float]:
+        """Of each optimizer's last step."""
+        return {name: each.rate(max(int(each.iters.read()) - 1, 0)) for name, each in self.model.optimizers.items()}
+
+    def preview(self) -> bytes | None:
+        _ = self.trainer
+        return self.previewer.png(snapshot.take(self.model), next(iter(self.placement.devices)))
+
+    def capture(self, *, lasting: bool) -> tuple[Checkpoint, Callable[[], bytes | None]]:
+        """The whole state, and a way to draw its preview. Only a `lasting` one may be used after the next step."""
+        history = self.state.loss_history.extended(self._new_losses)
+        extras = self.state.extras | ({SCALES_KEY: scales} if (scales := self.trainer.loss_scales) else {})
+        self.state = replace(self.state, iteration=self.iteration, loss_history=history, extras=extras)
+        self._new_losses = []
+        if not lasting:
+            parts = [holder.as_part(name) for name, holder in self.model.parts.items()]
+            return self.state.with_parts([*parts, *self.state.parts.values()]), self.preview
+        values = snapshot.take(self.model, HOST)
+        checkpoint = self.state.with_parts([*snapshot.parts_of(self.model, values), *self.state.parts.values()])
+        return checkpoint, lambda: self.previewer.png(values, HOST)
+
+    def _require_agreement(self, dtype: str) -> None:
+        last_losses = self.state.loss_history.values[-1:].tobytes().hex()
+        facts = (self.iteration, self._seed, last_losses, repr(self.state.options), self._pieces, dtype)
+        if len(set(self.placement.gather(derive(self.placement.replicas, *facts)))) > 1:
+            raise InputError(
+                f"{self._path}: the workers differ in the model's iteration, seed or options, or in their flags. "
+                "Give each the same model and the same command."
+            )
+
+    def _require_finite(self, losses: Mapping[str, float], batch: Batch) -> None:
+        if all(map(math.isfinite, losses.values())):
+            return
+        if arrays := [name for name, array in batch.items() if not np.isfinite(array).all()]:
+            advice = f"The data holds NaN or infinity in {some_of(arrays)}; fix that."
+        elif self._precision != "float32":
+            advice = "Try --precision float32, or look for NaN with `ckpt verify`."
+        else:
+            advice = "Look for NaN with `ckpt verify`, or try --set clipnorm=1."
+        raise WorkError(
+            f"{self._path}: the loss is not finite at iteration {self.iteration:,}, "
+            f"so training stopped and the last save is intact. {advice}"
+        )
+
+
+def _detached(state: Checkpoint) -> Checkpoint:
+    """Saving in place replaces the files from which lazy tensors would be read."""
+    state = state.map(lambda _part, _key, tensor: in_memory(tensor))
+    return replace(
+        state, options=in_memory(state.options), previews=in_memory(state.previews), extras=in_memory(state.extras)
+    )

@@ -1,0 +1,112 @@
+"""Where a model computes: on one device, several, or several machines. Each device holds one replica of the model."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ckpttool.backend import Value, tf
+from ckpttool.errors import InputError, WorkError
+from ckpttool.tensor import Array
+from ckpttool.train.cluster import Cluster
+from ckpttool.train.devices import Device, DeviceRequest
+
+HOST = "/CPU:0"
+# For a machine that vanishes without closing its connections. Generous, as the others also wait for a slow save.
+_PATIENCE_SECONDS = 600
+
+
+class Placement:
+    """Counts replicas at once, and loads TensorFlow only to compute."""
+
+    def __init__(self, device: str = "auto") -> None:
+        self.cluster = Cluster.from_environment()
+        self._request = DeviceRequest.parse(device)
+        if self.cluster.workers > 1 and self._request.kind == "cpu" and self._request.numbers != (0,):
+            raise InputError("With TF_CONFIG, a worker trains on its whole CPU or on GPUs. Give --device cpu.")
+        self.local_replicas = len(self._request.numbers)
+        self.replicas = self.local_replicas * self.cluster.workers
+
+    @cached_property
+    def devices(self) -> dict[str, Device]:
+        """This machine's, by TensorFlow's name."""
+        return self._request.claim()
+
+    @property
+    def is_gpu(self) -> bool:
+        return "GPU" in next(iter(self.devices))
+
+    def __str__(self) -> str:
+        names = ", ".join(device.name for device in self.devices.values())
+        return names + (f" as worker {self.cluster.rank} of {self.cluster.workers}" if self.cluster.workers > 1 else "")
+
+    @cached_property
+    def strategy(self) -> Any:
+        names = list(self.devices)
+        if self.cluster.workers > 1:
+            options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=_PATIENCE_SECONDS)
+            return tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
+        return tf.distribute.MirroredStrategy(names) if len(names) > 1 else tf.distribute.OneDeviceStrategy(names[0])
+
+    def replicated(self, function: Callable[..., Any]) -> Any:
+        """A graph that runs `function` on every replica."""
+        step = tf.autograph.experimental.do_not_convert(function)
+        return tf.function(lambda *arguments: self.strategy.run(step, arguments), autograph=False)
+
+    def spread(self, shares: Sequence[Any]) -> Any:
+        """One value, or nest of values, for each replica of this machine."""
+
+        def share_of(context: Any) -> Any:
+            return tf.nest.map_structure(tf.constant, shares[context.replica_id_in_sync_group % len(shares)])
+
+        return self.strategy.experimental_distribute_values_from_function(share_of)
+
+    def mean(self, per_replica: Mapping[str, Value]) -> dict[str, float]:
+        """Of scalars, over the replicas of all machines."""
+        return {name: float(value) for name, value in self._mean(dict(per_replica)).items()}
+
+    def gather(self, number: int) -> Array:
+        """What each machine passed. All must call it."""
+        if self.cluster.workers == 1:
+            return np.array([number])
+        with self.failures_explained():
+            numbers = self._gather(self.spread([np.array([number], np.int64)]))
+            return np.asarray(numbers)[:: self.local_replicas]
+
+    @contextmanager
+    def failures_explained(self) -> Iterator[None]:
+        try:
+            yield
+        except tf.errors.ResourceExhaustedError as error:
+            raise WorkError(
+                f"{self} ran out of memory. The last save is intact. Try --accumulate 2, --precision mixed, "
+                "a smaller --set batch_size=N, or on a GPU --set models_opt_on_gpu=false."
+            ) from error
+        except tf.errors.OpError as error:
+            if self.cluster.workers == 1 or isinstance(error, tf.errors.InvalidArgumentError):
+                raise
+            raise WorkError(
+                "Another worker failed or cannot be reached, so training stopped. The last save is intact. "
+                "Look at that worker's output, then start all of them again."
+            ) from error
+
+    @cached_property
+    def _mean(self) -> Any:
+        return tf.function(lambda values: self.strategy.reduce("MEAN", values, axis=None), autograph=False)
+
+    @cached_property
+    def _gather(self) -> Any:
+        return tf.function(lambda values: self.strategy.gather(values, axis=0), autograph=False)
+
+
+def replica_number() -> Value:
+    return tf.distribute.get_replica_context().replica_id_in_sync_group
+
+
+def replica_mean(values: Mapping[str, Value]) -> dict[str, Value]:
+    """On a replica: each value's mean over all of them. None stays None."""
+    context = tf.distribute.get_replica_context()
+    present = {name: value for name, value in values.items() if value is not None}
+    return {**values, **(context.all_reduce("MEAN", present) if context.num_replicas_in_sync > 1 and present else {})}

@@ -1,0 +1,95 @@
+"""The training loop."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ckpttool.data.batches import Batch, prefetch
+from ckpttool.errors import InputError, WorkError
+from ckpttool.store.writer import Writer
+from ckpttool.train.live_model import LiveModel
+from ckpttool.train.observer import Observer
+from ckpttool.train.saver import Saved, Saver
+from ckpttool.train.schedule import SaveSchedule
+from ckpttool.train.snapshot import has_room_for
+from ckpttool.train.tensorboard import Board
+
+
+@dataclass
+class Run:
+    """Trains up to iteration `last`. Of several workers, only the chief has a `writer`."""
+
+    live: LiveModel
+    last: int | None
+    writer: Writer | None
+    schedule: SaveSchedule
+    observer: Observer
+    is_unsaved: bool
+    drops_previews: bool
+    background: bool
+    tensorboard: Path | None
+    losses: dict[str, float] = field(default_factory=dict)
+    _saver: Saver | None = None
+    _board: Board | None = None
+
+    def train(self) -> None:
+        live, first = self.live, self.live.iteration
+        _ = live.previewer  # now, so that a face that turns unreadable later cannot stand in the way of a save
+        with ExitStack() as stack:
+            batches = stack.enter_context(prefetch(live.source, first))
+            if self.writer and self.tensorboard:
+                self._board = stack.enter_context(closing(Board(self.tensorboard, first)))
+            if self.writer:
+                self._saver = stack.enter_context(Saver(self.writer, self._saved))
+            _ = live.trainer
+            self.observer.started(first, self.last, str(live.placement))
+            try:
+                self._loop(batches)
+            except (InputError, OSError) as error:
+                # The data or the terminal failed between two steps. The model is sound, so its progress is saved.
+                self._is_over(True)
+                if live.iteration == first:
+                    raise
+                self.observer = Observer()
+                self._save(background=False)
+                raise WorkError(f"{error} Training stopped at iteration {live.iteration:,}, which is saved.") from error
+            self._save(background=False)
+
+    def _loop(self, batches: Iterator[Batch]) -> None:
+        live = self.live
+        while True:
+            is_done = (self.last is not None and live.iteration >= self.last) or self.observer.wants_stop()
+            batch = {} if is_done else next(batches)
+            if self._is_over(is_done):
+                return
+            if self.schedule.is_due:
+                self._save(background=self.background and has_room_for(live.nbytes))
+                self.schedule.restart()
+            self.losses, self.is_unsaved = live.step(batch), True
+            self.schedule.count_step()
+            if self._board:
+                self._board.stepped(live.iteration, self.losses, live.rates())
+            self.observer.stepped(live.iteration, self.losses)
+            if self._saver:
+                self._saver.poll()
+
+    def _is_over(self, here: bool) -> bool:
+        """One worker's word ends the run for all."""
+        return bool(self.live.placement.gather(here).any())
+
+    def _save(self, *, background: bool) -> None:
+        if self._saver is None:
+            return
+        self._saver.wait()
+        if self.is_unsaved:
+            checkpoint, draw = self.live.capture(lasting=background)
+            self._saver.start(replace(checkpoint, previews=None) if self.drops_previews else checkpoint, draw)
+            self.is_unsaved = False
+        if not background:
+            self._saver.wait()
+
+    def _saved(self, saved: Saved) -> None:
+        if self._board:
+            self._board.saved(saved)
+        self.observer.saved(saved.iteration)
