@@ -1,0 +1,35 @@
+from .checkpoint import Checkpoint as Checkpoint
+from .checkpoint import Part as Part
+from .errors import CkptError as CkptError
+from .errors import DamageError as DamageError
+from .errors import InputError as InputError
+from .errors import WorkError as WorkError
+from .families.family import Family as Family
+from .families.family import Inputs as Inputs
+from .families.family import Objective as Objective
+from .families.gan import GanFamily as GanFamily
+from .families.gan import GanOptions as GanOptions
+from .families.training_options import TrainingOptions as TrainingOptions
+from .jobs.averaging import average as average
+from .jobs.comparison import diff as diff
+from .jobs.conversion import convert as convert
+from .jobs.creation import init as init
+from .jobs.inspection import inspect as inspect
+from .jobs.opening import load_model as load_model
+from .jobs.opening import open_checkpoint as open_checkpoint
+from .jobs.pruning import prune as prune
+from .jobs.repair import repair as repair
+from .jobs.reporting import write_report as write_report
+from .jobs.restoration import restore as restore
+from .jobs.snapshots import history as history
+from .jobs.snapshots import snapshot as snapshot
+from .jobs.training import Session as Session
+from .jobs.verification import verify as verify
+from .jobs.watching import watch as watch
+from .options import Option as Option
+from .store.access import save_checkpoint as save_checkpoint
+from .tensor import Tensor as Tensor
+from .train.devices import devices as devices
+from .train.observer import Observer as Observer
+
+__version__: str

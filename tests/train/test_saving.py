@@ -1,0 +1,148 @@
+"""Saves in the background, the saves that are kept, and what a run reports."""
+
+import errno
+import json
+import struct
+import threading
+
+import pytest
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+from ckpttool import Observer, WorkError, open_checkpoint
+from ckpttool.store import disk
+from ckpttool.store.writer import Writer
+from ckpttool.train import run
+from tests.helpers import exact, stored
+from tests.train import small
+
+
+class At(Observer):
+    def __init__(self, iteration, action):
+        self.iteration, self.action = iteration, action
+
+    def stepped(self, iteration, losses):
+        if iteration == self.iteration:
+            self.action()
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """Saves write nothing until it is set."""
+    event, save = threading.Event(), Writer.save
+
+    def held_back(*arguments, **options):
+        assert threading.current_thread() is threading.main_thread() or event.wait(120)
+        save(*arguments, **options)
+
+    monkeypatch.setattr(Writer, "save", held_back)
+    return event
+
+
+def test_a_save_holds_its_own_moment_while_training_goes_on(tmp_path, gate):
+    model, previews = small.make(tmp_path / "model", ema_decay=0.5), []
+    observer = At(7, gate.set)
+    observer.saved = lambda _: previews.append(next(model.glob("*_ckpt/preview.png")).read_bytes())
+    small.session(model).train(steps=6, save_every=3, observer=observer)
+
+    blocking = small.make(tmp_path / "blocking", ema_decay=0.5)
+    small.session(blocking).train(steps=3)
+    assert exact(small.values(f"{model}@4")) == exact(small.values(blocking))
+    assert previews[0] == next(blocking.glob("*_ckpt/preview.png")).read_bytes() != previews[1]
+    small.session(blocking).train(steps=3)
+    assert stored(model) == stored(blocking)
+
+
+def test_a_save_in_flight_finishes_when_the_run_fails(tmp_path, gate):
+    def fail():
+        threading.Timer(0.2, gate.set).start()
+        raise KeyboardInterrupt
+
+    model = small.make(tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        small.session(model).train(save_every=3, observer=At(5, fail))
+    assert open_checkpoint(model).iteration == 4
+
+
+def test_a_failed_save_stops_an_endless_run(ckpt, tmp_path, monkeypatch):
+    def no_space(stream, data):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    before = stored(model := small.make(tmp_path))
+    monkeypatch.setattr(disk, "write", no_space)
+    assert "Free some space" in ckpt("resume-train", *small.flags(model), "--save-every", 2, code=3).err
+    assert stored(model) == before
+
+
+def test_without_room_for_a_copy_training_waits_for_the_save(tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "has_room_for", lambda _: False)
+    model, seen = small.make(tmp_path), []
+    small.session(model).train(
+        steps=3, save_every=2, observer=At(4, lambda: seen.append(open_checkpoint(model).iteration))
+    )
+    assert seen == [3]
+
+
+def test_a_broken_preview_costs_no_save(ckpt, tmp_path, monkeypatch):
+    monkeypatch.setattr(small.Small, "preview", lambda self, inputs: 1 / 0)
+    model = small.make(tmp_path)
+    assert "no preview" in ckpt("resume-train", *small.flags(model), "--steps", 2).err
+    assert open_checkpoint(model).iteration == 3
+
+
+@pytest.mark.parametrize(("keep", "kept"), [([], [5, 4, 1]), (["--keep", 0], [1]), (["--keep", 3], [5, 4, 3, 1])])
+def test_keep(ckpt, tmp_path, keep, kept):
+    model = small.make(tmp_path)
+    ckpt("resume-train", *small.flags(model), "--steps", 5, "--save-every", 1, *keep)
+    assert [entry["iteration"] for entry in json.loads(ckpt("log", model, "--json").out)["entries"]] == kept
+
+
+def test_an_entry_of_the_history_trains_on_only_to_an_output(ckpt, tmp_path):
+    model = small.make(tmp_path)
+    ckpt("resume-train", *small.flags(model), "--steps", 2)
+    command = ["resume-train", f"{model}@1", *small.flags(model)[1:], "--steps", 2]
+    ckpt(*command, code=2)
+    ckpt(*command, "--output", tmp_path / "again")
+    assert stored(tmp_path / "again") == stored(model)
+
+
+def test_json(ckpt, tmp_path):
+    model = small.make(tmp_path)
+    dry = json.loads(ckpt("resume-train", *small.flags(model), "--dry-run", "--json").out)
+    done = json.loads(ckpt("resume-train", *small.flags(model), "--steps", 1, "--json").out)
+    assert (done["path"], done["steps"], done["iteration"], done["saves"]) == (str(model), 1, 2, 1)
+    assert dry.keys() == done.keys()
+    assert done["losses"] == {"loss": open_checkpoint(model).loss_history.values[-1, 0]} == pytest.approx(dry["losses"])
+
+
+def events(folder):
+    for path in sorted(folder.iterdir()):
+        data = path.read_bytes()
+        while data:
+            [size] = struct.unpack("<Q", data[:8])
+            yield Event.FromString(data[12 : 12 + size])
+            data = data[16 + size :]
+
+
+def test_tensorboard_carries_on_the_same_curve(ckpt, tmp_path):
+    model = small.make(tmp_path, decay="exponential", decay_rate=0.5, decay_steps=1)
+    for steps in (3, 2):
+        ckpt("resume-train", *small.flags(model), "--steps", steps, "--tensorboard", tmp_path / "logs")
+    logged = list(events(tmp_path / "logs"))
+
+    def curve(tag):
+        return {event.step: value.simple_value for event in logged for value in event.summary.value if value.tag == tag}
+
+    assert curve("loss/loss") == pytest.approx(dict(enumerate(open_checkpoint(model).loss_history.values[-5:, 0], 2)))
+    assert curve("rate/opt") == pytest.approx({2 + n: 0.01 * 0.5**n for n in range(5)})
+    assert list(curve("preview")) == [4, 6]
+    assert [event.step for event in logged if event.session_log.status == SessionLog.START] == [2, 5]
+
+
+def test_running_out_of_memory_says_what_to_try(tmp_path, monkeypatch):
+    def greedy(self, inputs, random):
+        loss = small.tf.reduce_sum(random.normal("all", (2**25, 2**25))) * self.net(inputs["image"])
+        return small.Objective(loss, {"loss": loss})
+
+    monkeypatch.setattr(small.Small, "objective", greedy)
+    with pytest.raises(WorkError, match=r"out of memory.*--accumulate 2, --precision mixed"):
+        small.session(small.make(tmp_path)).train(steps=1)

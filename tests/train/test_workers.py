@@ -1,0 +1,138 @@
+"""Two real worker processes, on loopback."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ckpttool import InputError, open_checkpoint, verify
+from ckpttool.data.order import Sampling
+from ckpttool.families.registry import build, require_family
+from ckpttool.train.cluster import Cluster
+from ckpttool.train.sources import batch_source
+from tests.helpers import TINY
+from tests.paths import FACES
+from tests.train import small
+
+PATIENCE = 300
+REFERENCE_CASE = """
+import hashlib, sys
+from pathlib import Path
+from ckpttool import InputError
+from ckpttool.train.placement import Placement
+from tests.families.cases import check_training
+from tests.train import small
+
+model = check_training("saehd-df-u-two-devices", placement := Placement("cpu"))
+values = b"".join(weight.read().tobytes() for part in model.parts.values() for weight in part.weights.values())
+print(hashlib.sha256(values).hexdigest())
+try:
+    small.session(Path(sys.argv[1]), seed=placement.cluster.rank).dry_run()
+except InputError as error:
+    print(error)
+"""
+
+
+@contextmanager
+def workers(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as two:
+        cluster = {"worker": [f"127.0.0.1:{each.getsockname()[1]}" for each in (one, two)]}
+    with ExitStack() as stack:
+        processes = []
+        for index in range(2):
+            config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
+            process = subprocess.Popen(
+                [sys.executable, *map(str, arguments)],
+                env=os.environ | {"TF_CONFIG": config},
+                cwd=Path(__file__).parents[2],
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+            )
+            processes.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        yield processes
+
+
+def wait_for(process, start):
+    lines = []
+    for line in process.stderr:
+        if line.startswith(start):
+            return
+        lines.append(line)
+    pytest.fail("".join(lines))
+
+
+def test_the_two_device_reference_case_and_workers_that_disagree(tmp_path):
+    with workers("-c", REFERENCE_CASE, small.make(tmp_path)) as processes:
+        (first, first_error), (second, second_error) = (each.communicate(timeout=PATIENCE) for each in processes)
+        assert [each.returncode for each in processes] == [0, 0], first_error + second_error
+    assert first == second
+    assert "the workers differ" in first
+
+
+def test_a_signal_to_any_worker_saves_once_and_stops_all(tmp_path):
+    model = small.make(tmp_path / "two", lr=0.002)
+    with workers("-m", "ckpttool", "resume-train", *small.flags(model), "--json") as (chief, other):
+        wait_for(other, "iteration")
+        other.send_signal(signal.SIGTERM)
+        by_chief, by_other = (json.loads(each.communicate(timeout=PATIENCE)[0]) for each in (chief, other))
+    assert (chief.returncode, other.returncode) == (0, 128 + signal.SIGTERM)
+    assert (by_chief["saves"], by_other["saves"]) == (1, 0)
+    assert by_chief["iteration"] == by_other["iteration"] == open_checkpoint(model).iteration
+    alone = small.trained(tmp_path / "one", by_chief["steps"], {"lr": 0.001})
+    small.assert_close(small.values(model), alone, but=("running_var", "opt/"))
+
+
+@pytest.mark.parametrize("victim", [0, 1], ids=["chief", "other"])
+def test_a_killed_worker_ends_the_others(tmp_path, victim):
+    model = small.make(tmp_path)
+    with workers("-m", "ckpttool", "resume-train", *small.flags(model), "--save-every", 5) as processes:
+        wait_for(processes[0], "Saved at")
+        processes[victim].kill()
+        _, error = processes[1 - victim].communicate(timeout=PATIENCE)
+    assert processes[1 - victim].returncode == 3, error
+    assert "Another worker failed" in error
+    assert "Traceback" not in error
+    assert verify(model).ok
+    assert open_checkpoint(model).parts["opt"].step % 5 == 0
+
+
+@pytest.mark.parametrize("family", ["saehd", "xseg"])
+def test_the_workers_shares_make_up_the_batch(family):
+    model = build(require_family(family), TINY | {"uniform_yaw": True, "pretrain": family == "xseg"})
+
+    def batch(*share):
+        return batch_source(model, Sampling(3, 4, None, *share), FACES / "src", FACES / "dst", None).batch(7)
+
+    first, second = batch(0, 2), batch(1, 2)
+    for name, whole in batch().items():
+        np.testing.assert_array_equal(np.concatenate([first[name], second[name]]), whole)
+
+
+def test_tf_config(monkeypatch):
+    def cluster(config):
+        monkeypatch.setenv("TF_CONFIG", config if isinstance(config, str) else json.dumps(config))
+        return Cluster.from_environment()
+
+    jobs = {"worker": ["a:1", "b:1"], "chief": ["c:1"]}
+    assert cluster("") == cluster({}) == Cluster(1, 0)
+    assert cluster({"cluster": jobs, "task": {"type": "chief", "index": 0}}) == Cluster(3, 0)
+    assert cluster({"cluster": jobs, "task": {"type": "worker", "index": 1}}) == Cluster(3, 2)
+    no_such_task, with_servers = {"type": "worker", "index": 2}, jobs | {"ps": ["d:1"]}
+    for bad in (
+        "{",
+        "[1]",
+        {"cluster": jobs},
+        {"cluster": jobs, "task": no_such_task},
+        {"cluster": with_servers, "task": {}},
+    ):
+        with pytest.raises(InputError, match="TF_CONFIG"):
+            cluster(bad)
