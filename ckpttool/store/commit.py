@@ -51,7 +51,7 @@ def current_path(site: Site, suffix: str) -> Path | None:
 
 def still_staged(site: Site, manifest: Manifest) -> dict[str, Path]:
     staged = Site(site.staging, manifest.stem)
-    return {suffix: staged.path(suffix) for suffix in manifest.files if staged.path(suffix).exists()}
+    return {suffix: path for suffix in manifest.files if (path := staged.path(suffix)).exists()}
 
 
 def is_overtaken(site: Site, manifest: Manifest) -> bool:

@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import stat
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -29,7 +30,7 @@ def sync(stream: BinaryIO) -> None:
 
 def sync_folder(path: Path) -> None:
     """Make a folder's entries durable, where the system can: Windows and some mounts cannot."""
-    _sync_if_supported(path)
+    _sync_if_supported(path, os.O_RDONLY)
 
 
 def link(source: Path, target: Path) -> bool:
@@ -38,7 +39,7 @@ def link(source: Path, target: Path) -> bool:
         os.link(source, target)
     except OSError:  # systems disagree on the code, and a real fault shows in the copy that is made instead
         return False
-    _sync_if_supported(target)  # DeepFaceLab syncs nothing
+    _sync_if_supported(target, os.O_RDWR)  # DeepFaceLab syncs nothing, and Windows only what is open for writing
     return True
 
 
@@ -54,7 +55,7 @@ def make_folder(path: Path) -> None:
 
 
 def replace(source: Path, target: Path) -> None:
-    _patiently(lambda: source.replace(target))
+    _patiently(lambda: source.replace(target), target)
 
 
 def remove(path: Path) -> None:
@@ -62,9 +63,9 @@ def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         for child in sorted(path.iterdir()):
             remove(child)
-        _patiently(path.rmdir)
+        _patiently(path.rmdir, path)
     else:
-        _patiently(lambda: path.unlink(missing_ok=True))
+        _patiently(lambda: path.unlink(missing_ok=True), path)
 
 
 def remove_if_empty(folder: Path) -> None:
@@ -88,9 +89,9 @@ def require_space(folder: Path, nbytes: int) -> None:
         raise OSError(errno.ENOSPC, f"it takes {nbytes / 1e6:,.0f} MB, and {usage.free / 1e6:,.0f} MB are free")
 
 
-def _sync_if_supported(path: Path) -> None:
+def _sync_if_supported(path: Path, access: int) -> None:
     try:
-        descriptor = os.open(path, os.O_RDONLY)
+        descriptor = os.open(path, access)
         try:
             os.fsync(descriptor)
         finally:
@@ -100,10 +101,17 @@ def _sync_if_supported(path: Path) -> None:
             raise
 
 
-def _patiently(change: Callable[[], object]) -> None:
+def _patiently(change: Callable[[], object], doomed: Path) -> None:
+    """Windows keeps what is open or marked read-only, and the folder of a deleted file until that is closed."""
     for pause in _RETRY_PAUSES:
-        with suppress(PermissionError):
+        try:
             change()
             return
+        except OSError as error:
+            if not isinstance(error, PermissionError) and error.errno != errno.ENOTEMPTY:
+                raise
+        with suppress(OSError):
+            if not (mode := doomed.lstat().st_mode) & stat.S_IWRITE:
+                doomed.chmod(mode | stat.S_IWRITE)
         time.sleep(pause)
     change()

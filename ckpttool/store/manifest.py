@@ -40,17 +40,17 @@ def publish(site: Site, manifest: Manifest) -> None:
     """The commit point."""
     disk.remove(draft_path(site))
     write_durably(draft_path(site), content_of(json.dumps({"version": _VERSION, **asdict(manifest)}).encode()))
-    disk.replace(draft_path(site), _path(site))
+    disk.replace(draft_path(site), site.manifest)
 
 
 def withdraw(site: Site) -> None:
     # Durably, or after a power cut this manifest could vouch for the next save's half-written files.
-    disk.remove(_path(site))
+    disk.remove(site.manifest)
     disk.sync_folder(site.sidecar)
 
 
 def is_published(site: Site) -> bool:
-    return _path(site).exists()
+    return site.manifest.exists()
 
 
 def draft_path(site: Site) -> Path:
@@ -58,7 +58,7 @@ def draft_path(site: Site) -> Path:
 
 
 def read_manifest(site: Site) -> Manifest | None:
-    path = _path(site)
+    path = site.manifest
     with reading(path):
         try:
             data = path.read_bytes()
@@ -92,7 +92,3 @@ def fingerprint(path: Path) -> str | None:
     source = Source.at(path)
     ends = [source.read(offset, _FINGERPRINT_BYTES) for offset in (0, max(0, source.size - _FINGERPRINT_BYTES))]
     return xxhash.xxh3_64_hexdigest(b"".join(ends), seed=source.size)
-
-
-def _path(site: Site) -> Path:
-    return site.sidecar / "commit.json"

@@ -4,6 +4,7 @@ import secrets
 from contextlib import suppress
 from pathlib import Path
 
+from ckpttool.errors import WorkError
 from ckpttool.store import disk
 from ckpttool.store.staging import content_of, write_durably
 from ckpttool.store.writer import unwritable
@@ -20,4 +21,7 @@ def write_whole(path: Path, data: bytes) -> None:
     finally:
         with suppress(OSError):
             disk.remove(draft)
-    disk.sync_folder(path.parent)
+    try:
+        disk.sync_folder(path.parent)
+    except OSError as error:
+        raise WorkError(f"{path}: written, but a power cut may undo it ({error.strerror}). Check the disk.") from error

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from ckpttool.errors import InputError
@@ -24,11 +25,15 @@ class Site:
     def of_file(cls, path: Path) -> "Site":
         return cls(path.parent, path.name)
 
-    @property
+    @cached_property
     def sidecar(self) -> Path:
         return self.path(SIDECAR)
 
-    @property
+    @cached_property
+    def manifest(self) -> Path:
+        return self.sidecar / "commit.json"
+
+    @cached_property
     def staging(self) -> Path:
         return self.sidecar / "staging"
 
@@ -51,12 +56,17 @@ class Site:
         return self.folder / self._entry(self.stem + suffix)
 
     def _entry(self, name: str) -> str:
-        if name in ("", "..") or Path(name).name != name or "\0" in name:
+        if not _is_plain(name):
             raise InputError(f"{self.folder}: {name!r} is not a plain file name. Use a name without separators.")
         return name
 
     def is_same(self, other: "Site") -> bool:
         return self.stem == other.stem and self.folder.resolve() == other.folder.resolve()
+
+
+@lru_cache
+def _is_plain(name: str) -> bool:
+    return name not in ("", "..") and Path(name).name == name and "\0" not in name
 
 
 def require_plain_names(stem: str, suffixes: Iterable[str]) -> None:

@@ -1,8 +1,9 @@
 """The one way in which a checkpoint is written."""
 
 import errno
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,7 @@ from ckpttool.tensor import Array, Tensor
 
 
 class Writer:
-    """Saves to one location, whose lock is held. Made by `writing`; any one thread at a time may use it."""
+    """Saves to one location, whose lock is held. Made by `writing`. Any thread may save; saves take turns."""
 
     def __init__(self, location: Location, *, keep: bool, recent: int = 0) -> None:
         self.location = location
@@ -36,6 +37,7 @@ class Writer:
         self._keep, self._recent = keep, recent
         self._recent_ids: list[str] = []
         self._last_save: tuple[dict[str, Receipt], Progress] | None = None
+        self._turn, self._is_closed = threading.Lock(), False
 
     def save(
         self, checkpoint: Checkpoint, attachments: Mapping[str, bytes] | None = None, *, finite_only: bool = False
@@ -54,7 +56,7 @@ class Writer:
     ) -> None:
         """Like `save`, for ready files: by suffix, in the order in which they go live, and at least `nbytes` in all."""
         attached = {f"{SIDECAR}/{name}": content_of(data) for name, data in (attachments or {}).items()}
-        with transaction(self.location):
+        with self._taking_turn(), transaction(self.location):
             disk.require_space(self.site.sidecar, nbytes)
             staged = stage(self.site.within(self.site.staging), {**attached, **contents})
             receipts = {suffix: staged[suffix] for suffix in contents}
@@ -71,7 +73,19 @@ class Writer:
             self._last_save, self._recent_ids = (receipts, progress), recent[-self._recent :]
             commit.apply(self.site, manifest)
             self._confirm(receipts)
-        self.saves += 1
+            self.saves += 1
+
+    def close(self) -> None:
+        """Wait for a save in another thread and allow no more, so that none outlasts the lock."""
+        with self._turn:
+            self._is_closed = True
+
+    @contextmanager
+    def _taking_turn(self) -> Iterator[None]:
+        with self._turn:
+            if self._is_closed:
+                raise WorkError(f"{self.location.path}: not saved, because this writer has given up its lock.")
+            yield
 
     def _draft_entry(self) -> str | None:
         """Make ready to keep the state that is about to be replaced, and say why. None if it is not kept."""
@@ -133,7 +147,8 @@ def writing(location: Location, *, overwrite: bool, keep: bool, recent: int = 0)
     with exclusively(location):
         if not overwrite and (existing := list(location.files().values())):
             raise InputError(f"{existing[-1]}: already exists. Choose another destination, or replace it with --force.")
-        yield Writer(location, keep=keep, recent=recent)
+        with closing(Writer(location, keep=keep, recent=recent)) as writer:
+            yield writer
 
 
 @contextmanager

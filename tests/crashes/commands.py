@@ -79,6 +79,16 @@ def damaged():
     Path(FOLDER, "a_Fork_encoder.npy").write_bytes(bytes(100))
 
 
+def with_history():
+    saved(FOLDER, 1)
+    snapshot(FOLDER)
+
+
+def with_page():
+    saved(FILE, 1)
+    Path("page.html").write_text("old")
+
+
 def sharded():
     saved(FOLDER, 1)
     convert(FOLDER, FILE, max_shard_size=12)
@@ -141,4 +151,10 @@ CASES = {
     "prune": Case(f"prune {FOLDER} --apply", FOLDER, newest_damaged),
     "watch": Case(watching, FOLDER),
     "repair": Case(f"repair {FOLDER} --apply", FOLDER, damaged),
+    "edit": Case(f"edit {FOLDER} --iteration 9", FOLDER, A_FOLDER),
+    "edit the name of a file": Case(f"edit {FILE} --rename b", FILE, A_FILE),
+    "average": Case(f"average {FILE} {FILE} --weights 1,3 --output {FILE} --force", FILE, A_FILE),
 }
+# These promise something else than one old or one new model, and have tests of their own.
+RENAME = Case(f"edit {FOLDER} --rename b", FOLDER, with_history)
+REPORT = Case(f"report {FILE} --output page.html --force", "page.html", with_page)

@@ -2,18 +2,13 @@ import pytest
 
 from ckpttool.cli import main
 from ckpttool.jobs.snapshots import snapshot
-from tests.crashes.commands import CASES
-from tests.crashes.proof import FAULTS, Proof
+from tests.crashes.commands import CASES, REPORT
+from tests.crashes.proof import Proof
+from tests.crashes.trial import FAULTS, THOROUGH
 from tests.helpers import tree
 
-READERS = {
-    "diff": "model model@s1",
-    "inspect": "model --stats",
-    "log": "model",
-    "report": "model --output page.html",
-    "verify": "model",
-}
-MADE_OF_OTHERS = {"demo"}
+READERS = {"diff": "model model@s1", "inspect": "model --stats", "log": "model", "verify": "model"}
+OTHERS = {"demo", "devices"}  # one only runs other commands, and one takes no path
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -25,20 +20,24 @@ def test_a_kill_or_power_cut_at_any_step_leaves_the_old_state_or_the_new(proof):
     proof.crashes()
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", FAULTS if THOROUGH else ["error", "full disk"])
 def test_a_fault_at_any_step_leaves_the_old_state_or_the_new(proof, fault):
     proof.faults(fault)
 
 
+def test_ctrl_c_at_any_step_leaves_the_files_of_one_state_in_place(tmp_path):
+    Proof(CASES["edit"], tmp_path).faults("Ctrl-C")
+
+
 def test_every_command_is_in_the_proof_or_only_reads():
-    proven = {name.split()[0] for name in CASES}
-    assert set(main.list_commands(None)) - MADE_OF_OTHERS - READERS.keys() == proven
+    proven = {name.split()[0] for name in (*CASES, REPORT.command)}
+    assert set(main.list_commands(None)) - OTHERS - READERS.keys() == proven
 
 
-@pytest.mark.parametrize("command", [name for name in main.list_commands(None) if name in READERS])
-def test_a_command_that_only_reads_changes_no_model(ckpt, model, monkeypatch, command):
+@pytest.mark.parametrize("command", READERS)
+def test_a_command_that_only_reads_changes_nothing(ckpt, model, monkeypatch, command):
     monkeypatch.chdir(model.parent)
     snapshot(model)
-    before = tree(model)
+    before = tree(model.parent)
     ckpt(command, *READERS[command].split())
-    assert tree(model) == before
+    assert tree(model.parent) == before

@@ -32,6 +32,9 @@ def test_restore_gives_back_the_bytes_and_can_itself_be_undone(ckpt, place, tmp_
         f"init saehd model --name tiny --force {' '.join(set_flags(TINY))}",
         "convert m.safetensors m.safetensors --force --dtype float16",
         "convert m.safetensors m.safetensors --force --max-shard-size 500KB",
+        "edit model --iteration 7 --reinit inter_B",
+        "edit m.safetensors --rename other",
+        "average m.safetensors model --output model --force",
     ],
 )
 def test_restore_undoes_a_command_that_works_in_place(ckpt, model, tmp_path, monkeypatch, words):

@@ -2,7 +2,6 @@ import errno
 import shutil
 import threading
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -13,16 +12,7 @@ from ckpttool.store import disk
 from ckpttool.store.locate import find
 from ckpttool.store.writer import writing
 from tests.helpers import editing, rename_model, tree
-
-STEPS = ("create", "sync", "sync_folder", "make_folder", "replace", "remove")
-
-
-def version(number, parts):
-    made = {name: Part(name, {"w:0": Tensor.of(np.full(3, number, "f4"))}) for name in parts}
-    return Checkpoint(made, "a", "Fork", number, {"version": number}, seed=number)
-
-
-OLD, NEW = version(1, ["encoder", "inter", "GAN"]), version(2, ["encoder", "inter", "decoder"])
+from tests.store.interruption import NEW, OLD, interrupt
 
 
 def facts(checkpoint):
@@ -35,69 +25,9 @@ def finish_interrupted_save(path):
         pass
 
 
-class Killed(BaseException):
-    pass
-
-
-def save_failing_at(step, path, error):
-    """Whether the save got through. After a kill, no later step happens either, not even tidying up."""
-    calls = count()
-
-    def failing(original):
-        def call(*arguments):
-            number = next(calls)
-            if number == step or (number > step and isinstance(error, Killed)):
-                raise error
-            return original(*arguments)
-
-        return call
-
-    with pytest.MonkeyPatch.context() as patch:
-        for name in STEPS:
-            patch.setattr(disk, name, failing(getattr(disk, name)))
-        try:
-            save_checkpoint(NEW, path, force=True)
-        except (Killed, WorkError):
-            return False
-    return next(calls) <= step
-
-
-@pytest.mark.parametrize("error", [Killed(), OSError(errno.ENOSPC, "No space left on device")], ids=["kill", "full"])
-@pytest.mark.parametrize("name", ["folder", "model.safetensors"])
-def test_a_save_that_fails_at_any_step_leaves_the_old_model_or_the_new(tmp_path, name, error):
-    seen = []
-    for step in count():
-        path = tmp_path / str(step) / name
-        save_checkpoint(OLD, path)
-        is_done = save_failing_at(step, path, error)
-        before = tree(path.parent)
-        seen.append(facts(open_checkpoint(path)))
-        assert tree(path.parent) == before, "reading changes nothing"
-        finish_interrupted_save(path)
-        assert facts(open_checkpoint(path)) == seen[-1]
-        assert not [each for each in path.parent.rglob("*") if each.name in ("staging", "commit.json")]
-        if is_done:
-            break
-    commit_point = seen.index(facts(NEW))
-    assert seen == [facts(OLD)] * commit_point + [facts(NEW)] * (len(seen) - commit_point)
-    assert 5 < commit_point < len(seen) - 5
-
-
 @pytest.fixture
-def interrupted(tmp_path, monkeypatch):
-    """A folder whose save was committed, and killed with only the encoder in place."""
-    save_checkpoint(OLD, tmp_path)
-    original = disk.replace
-
-    def replace_until_inter(source, target):
-        if target == tmp_path / "a_Fork_inter.npy":
-            raise Killed
-        original(source, target)
-
-    with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(disk, "replace", replace_until_inter)
-        save_checkpoint(NEW, tmp_path, force=True)
-    return tmp_path
+def interrupted(tmp_path):
+    return interrupt(tmp_path)
 
 
 def test_an_interrupted_save_survives_a_copy_and_a_rename(interrupted, tmp_path_factory):
@@ -174,19 +104,6 @@ def test_non_finite_weights_never_replace_a_model(tmp_path):
     with pytest.raises(WorkError, match="encoder/w:0 holds NaN"):
         save_checkpoint(ruined, tmp_path, force=True)
     assert facts(open_checkpoint(tmp_path)) == facts(OLD)
-
-
-def test_a_file_that_a_virus_scanner_holds_is_tried_again(tmp_path, monkeypatch):
-    refusals, original = [PermissionError()] * 2, Path.replace
-
-    def held_at_first(source, target):
-        if refusals:
-            raise refusals.pop()
-        return original(source, target)
-
-    monkeypatch.setattr(Path, "replace", held_at_first)
-    save_checkpoint(NEW, tmp_path)
-    assert facts(open_checkpoint(tmp_path)) == facts(NEW)
 
 
 def test_a_vanished_folder_is_a_failed_save(tmp_path):

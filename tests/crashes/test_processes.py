@@ -1,0 +1,53 @@
+"""Real processes, killed for real."""
+
+import os
+import random
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from ckpttool.jobs.snapshots import history
+from tests.crashes import counter
+from tests.crashes.commands import FOLDER
+from tests.crashes.proof import LEFTOVERS
+from tests.crashes.trial import THOROUGH
+
+KILLS = 20 if THOROUGH else 2
+TRAIN = ["resume-train", FOLDER, *counter.FLAGS, "--save-every", "1", "--keep", "1"]
+
+
+@contextmanager
+def training():
+    """Saves after every step, so that it is saving nearly all the time. Ends with `kill -9`."""
+    command = [sys.executable, "-m", "ckpttool", *TRAIN]
+    [state] = Path(FOLDER).glob("*_data.dat")
+    old, deadline = state.read_bytes(), time.monotonic() + 300
+    with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}) as process:
+        try:
+            while state.read_bytes() == old:
+                assert process.poll() is None and time.monotonic() < deadline
+                time.sleep(0.02)
+            yield process
+            assert process.poll() is None
+        finally:
+            process.kill()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="polling a file there would block its saves")
+def test_training_survives_kill_9_and_keeps_a_second_writer_out(ckpt, here):
+    counter.start(FOLDER)
+    dice, steps = random.Random(0), 0
+    for _ in range(KILLS):
+        with training():
+            assert "another ckpt command" in ckpt("snapshot", FOLDER, code=2).err
+            time.sleep(dice.uniform(0, 1))
+        assert steps < (steps := counter.steps_in(FOLDER))
+        ckpt("verify", FOLDER)
+        assert all(counter.steps_in(entry.path) == entry.iteration - 1 for entry in history(FOLDER))
+    ckpt("snapshot", FOLDER)
+    assert counter.steps_in(FOLDER) == steps
+    assert not LEFTOVERS & {path.name for path in here.rglob("*")}

@@ -1,0 +1,84 @@
+"""Stopping a command at each of its steps."""
+
+import errno
+import os
+from contextlib import chdir, contextmanager
+from datetime import UTC, datetime, timedelta
+from itertools import count
+from signal import SIGINT
+from types import SimpleNamespace
+
+from ckpttool.cli.signals import Stopped
+from ckpttool.store import record
+from tests.crashes.simulated_disk import SimulatedDisk, intercepted, lay_out, without_syncs
+
+THOROUGH = bool(os.environ.get("CKPT_THOROUGH"))
+FAULTS = {
+    "error": lambda: OSError(errno.EIO, "Input/output error"),
+    "full disk": lambda: OSError(errno.ENOSPC, "No space left on device"),
+    "Ctrl-C": lambda: Stopped(SIGINT),
+}
+# With the clock held, two runs that stop at the same step leave the same bytes, which need judging only once.
+_TOMORROW = datetime.now(UTC) + timedelta(days=1)
+_CLOCK = SimpleNamespace(now=lambda _zone: _TOMORROW, fromisoformat=datetime.fromisoformat)
+
+
+class Trial:
+    """Runs a command once without a fault, and notes the disk after each step in `moments`."""
+
+    def __init__(self, case, scratch, is_ignored=lambda: False):
+        self.case, self.is_ignored = case, is_ignored
+        self._roots = (scratch / str(number) for number in count())
+        with chdir(root := self.lay_out(())), without_syncs():
+            case.prepare()
+        self._start = SimulatedDisk(root).after_kill()
+        with self._ready() as (root, run):
+            disk = SimulatedDisk(root)
+            self.moments = [disk.copy()]
+            with disk.following(root, lambda: self.moments.append(disk.copy()), is_ignored):
+                assert run() == 0
+            assert disk.after_kill() == SimulatedDisk(root).after_kill(), "every change goes through disk.py"
+
+    def lay_out(self, image):
+        return lay_out(image, next(self._roots))
+
+    def crashes(self):
+        """Every image that a kill or a power cut may leave."""
+        return list(dict.fromkeys(each for at in self.moments for each in (at.after_kill(), *at.after_power_cuts())))
+
+    def faults(self, fault):
+        """Each step fails in turn; yields the exit code and the folder. A full disk stays full."""
+        for number in count():
+            failed = []
+            with self._ready() as (root, run), intercepted(_failing(number, fault, failed)):
+                exit_code = run()
+            if not failed:
+                break
+            assert exit_code or failed == ["link"], "no failure passes for a success"
+            yield exit_code, root
+        assert number >= 5
+
+    @contextmanager
+    def _ready(self):
+        with chdir(root := self.lay_out(self._start)), without_syncs() as patch:
+            patch.setattr(record, "datetime", _CLOCK)
+            with self.case.ready() as run:
+                yield root, run
+
+
+def _failing(number, fault, failed):
+    steps, written = count(), set()
+
+    def around(step, original, target, *others):
+        is_void = step == "remove_if_empty" or (step == "remove" and not target.exists())
+        if is_void or (step == "write" and target in written):
+            return original(target, *others)
+        written.add(target if step == "write" else None)
+        if next(steps) == number or (failed and fault == "full disk" and step != "remove"):
+            failed.append(step)
+            if step == "link" and fault != "Ctrl-C":
+                return False
+            raise FAULTS[fault]()
+        return original(target, *others)
+
+    return around
