@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.errors import DamageError, InputError
@@ -91,13 +92,20 @@ class Donors:
         return not (ours and theirs) or all(key in theirs and theirs[key] == value for key, value in ours.items())
 
 
-def _with_receipts(entry: Entry, examination: Examination) -> Examination:
+def changes_since_kept(entry: Entry) -> Iterator[DamageError]:
     """A copy of DeepFaceLab's files has no digests of its tensors, but the history has one of each file."""
-    record, changes = read_record(entry.path), []
+    record = read_record(entry.path)
     for suffix, receipt in record.files.items() if record else ():
-        if (path := entry.location.site.path(suffix)).is_file() and not receipt.matches(path):
-            damage = DamageError(path, "checksum", "the file has changed since it was kept")
-            parts = [name for name, part in examination.checkpoint.parts.items() if part.path == path]
+        if not receipt.matches(path := entry.location.site.path(suffix)):
+            cause = "the file has changed since it was kept" if path.exists() else "the file is missing"
+            yield DamageError(path, "checksum", cause)
+
+
+def _with_receipts(entry: Entry, examination: Examination) -> Examination:
+    changes = []
+    for damage in changes_since_kept(entry):
+        if Path(damage.path).is_file():  # an absent one is among the findings already
+            parts = [name for name, part in examination.checkpoint.parts.items() if part.path == damage.path]
             changes += [Finding("error", damage, part) for part in parts or [STATE]]
     return replace(examination, findings=[*changes, *examination.findings])
 

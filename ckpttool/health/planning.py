@@ -26,6 +26,7 @@ from ckpttool.health.scan import OnProgress
 from ckpttool.health.verification import examine
 from ckpttool.options import changed
 from ckpttool.store.location import STATE, Location
+from ckpttool.store.model_folder import ModelFolder
 from ckpttool.text import some_of
 
 log = logging.getLogger(__name__)
@@ -143,11 +144,13 @@ def _what_remains(mending: Mending) -> str | None:
 
 
 def _without_copy(mending: Mending, names: list[str]) -> str:
+    if foreign := next((each for each in mending.live.findings if each.code in FOREIGN and each.part in names), None):
+        if not isinstance(mending.location, ModelFolder):
+            return foreign.damage.remedy
+        return f"{foreign.damage.remedy} If a file is lost for good, move away what stands in its place, and try again."
     what = "the model" if STATE in names else some_of(sorted(names))
     advice = "Put back a copy of your own."
-    if any(mending.broken[name] in FOREIGN for name in names):
-        advice = "Fetch the real files. If one is lost for good, move what stands in its place away, and repair again."
-    elif all(_may_be_deleted(mending, name) for name in names):
+    if all(_may_be_deleted(mending, name) for name in names):
         reinit = command_line("edit", mending.location, *(word for name in names for word in ("--reinit", name)))
         advice = f"Put back a copy of your own, or give up what it had learnt with `{reinit}`."
     return f"Neither ckpt's history nor an autobackup holds a sound copy of {what}. {advice}"

@@ -112,7 +112,7 @@ def _defaults(family_name: str | None, options: Mapping[str, Any]) -> dict[str, 
 def _unrevealed(
     folder: ModelFolder, summary: Summary, names: list[str], proven: Mapping[str, Any], given: Mapping[str, Any]
 ) -> NoRepairError:
-    why = "there is no summary"
+    why = f"there is no {folder.site.path(SUMMARY).name}"
     if SUMMARY in folder.files():
         why = f"the summary {'is of another model' if _contradicted(summary.options, proven) else 'has no such line'}"
     sentences = [f"Nothing reveals {' and '.join(names)} ({why}), and a wrong guess would load but ruin the model."]

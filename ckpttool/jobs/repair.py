@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ckpttool.errors import DamageError, InputError
+from ckpttool.formats.zips import ZipPath
 from ckpttool.health.findings import Finding
 from ckpttool.health.plan import Plan
 from ckpttool.health.planning import plan_repair
@@ -16,6 +17,7 @@ from ckpttool.jobs.verification import find_damaged
 from ckpttool.store import entry_ids
 from ckpttool.store.access import AnyPath
 from ckpttool.store.model_folder import with_temporaries
+from ckpttool.store.read_only import ReadOnly
 from ckpttool.store.writer import writing
 
 
@@ -55,9 +57,11 @@ def repair(
     except DamageError as error:
         on_plan(plan := Plan([Finding("error", error)], None, obstacle=error.remedy))
         return Repair(plan, plan.findings)
+    if apply and isinstance(location.path, ZipPath):
+        raise InputError(f"{path}: ckpt reads a zip but never changes one. Unpack it, and repair the folder.")
     if (owner := owner_of(location)) is not location:
         raise InputError(f"{path}: this is one part of a model. Repair the whole: `{command_line('repair', owner)}`.")
-    if not apply:
+    if not apply or isinstance(location, ReadOnly):  # it has no history, and so no plan has steps
         on_plan(plan := plan_repair(location, options or {}, on_progress))
         return Repair(plan, plan.findings)
     with writing(with_temporaries(location), overwrite=True, keep=True) as writer:

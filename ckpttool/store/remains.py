@@ -1,4 +1,4 @@
-"""Finding a model by its history, when its own files are damaged or gone."""
+"""Finding a model by its history or its summary, when its own files are damaged or gone."""
 
 from pathlib import Path
 
@@ -13,6 +13,8 @@ from ckpttool.store.model_folder import ModelFolder
 from ckpttool.store.shards import WHOLE, Shards, is_index_name
 from ckpttool.store.single_files import SafetensorsFile, WeightFile
 from ckpttool.store.site import SIDECAR, Site
+
+_TRACES = (SIDECAR, "_autobackups", discovery.SUMMARY)
 
 
 def find_even_if_lost(path: Path, model: str | None = None) -> Location:
@@ -34,9 +36,9 @@ def find_even_if_lost(path: Path, model: str | None = None) -> Location:
 
 def _in_folder(folder: Path, model: str | None) -> list[Location]:
     names = [path.name for path in folder.iterdir()]
-    stems = {name.removesuffix(end) for name in names for end in (SIDECAR, "_autobackups") if name.endswith(end)}
+    stems = {name.removesuffix(end) for name in names for end in _TRACES if name.endswith(end)}
     found = [each for stem in sorted(stems) for each in (_of_file(folder / stem) or [ModelFolder(Site(folder, stem))])]
-    found = list(filter(_has_history, found))
+    found = [each for each in found if _has_history(each) or _has_summary(each)]
     if model is not None:
         return [each for each in found if model in (each.site.stem, discovery.split_stem(each.site.stem)[0])]
     others = discovery.group_by_model(names).keys() - {"", *(each.site.stem for each in found)}
@@ -61,6 +63,10 @@ def _of_file(path: Path) -> list[Location]:
 
 def _last_kept(location: Location) -> float:
     return max((entry.time.timestamp() for entry in entries_of(location)), default=0)
+
+
+def _has_summary(location: Location) -> bool:
+    return isinstance(location, ModelFolder) and location.read_summary().iteration is not None
 
 
 def _has_history(location: Location) -> bool:

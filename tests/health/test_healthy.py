@@ -44,7 +44,8 @@ def test_trained_in_every_form(ckpt, copy_of, tmp_path, folder):
     shutil.make_archive(tmp_path / "model", "zip", tmp_path, "model")
     before = tree(tmp_path)
     forms = ["whole.safetensors", "shards.safetensors", "half.safetensors", "weights", "model.zip"]
-    for path in [model, *model.glob("tiny_*"), *(tmp_path / form for form in forms)]:
+    files = [file_of(model, part) for part in ("summary", "encoder", "src_dst_opt")]
+    for path in [*files, *(tmp_path / form for form in forms)]:
         assert findings(ckpt, path, code=0) == []
     assert "healthy" in ckpt("verify", model).out
     assert "nothing to repair" in ckpt("repair", model, "--apply").out

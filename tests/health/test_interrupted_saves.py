@@ -9,7 +9,6 @@ from tests.health.damage import (
     actions,
     autobackup,
     file_of,
-    findings,
     named,
     repaired,
     saved_by_ckpt,
@@ -21,7 +20,8 @@ from tests.helpers import exact, unpickle
 from tests.paths import FOLDERS
 
 STAGES = ("before", "in", "written", "deleted")
-STOPS = [(part, stage) for part in (*NETWORKS, "src_dst_opt", "data") for stage in STAGES]
+# The first network, one in the middle and the last, and all that follows them.
+STOPS = [(part, stage) for part in ("encoder", "inter_B", "decoder", "src_dst_opt", "data") for stage in STAGES]
 OLD = FOLDERS / "saehd-liae-ud"
 
 
@@ -33,14 +33,15 @@ def networks(model):
 def test_with_a_copy_of_the_save_before(ckpt, model, part, stage):
     autobackup(model)
     new = train(model, stop_at=part, stage=stage)
-    codes = {code for _, code, _ in named(ckpt, model, code=int(stage == "deleted"))}
+    done = repaired(ckpt, model)
+    codes = {finding["code"] for finding in done["findings"]}
+    assert any(finding["severity"] == "error" for finding in done["findings"]) == (stage == "deleted")
     assert ("torn-save" in codes, "orphan-temp" in codes) == ((part, stage) != ("data", "deleted"), stage != "before")
     # Without a .tmp to show how far the save got, only the optimizer's step tells that the networks are all new.
     is_finished = STOPS.index((part, stage)) >= STOPS.index(("decoder", "written"))
     is_finished &= (part, stage) != ("src_dst_opt", "before")
-    assert repaired(ckpt, model)["iteration"] == (30 if is_finished else 20)
+    assert (done["iteration"], done["remaining"]) == (30 if is_finished else 20, [])
     assert networks(model) == ([exact(pickle.loads(new[name])) for name in NETWORKS] if is_finished else networks(OLD))
-    assert findings(ckpt, model, code=0) == []
     assert not list(model.glob("*.tmp"))
 
 

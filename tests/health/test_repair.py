@@ -6,9 +6,12 @@ import shutil
 import pytest
 
 from ckpttool import convert, init, open_checkpoint
+from ckpttool.formats.source import Source
+from ckpttool.formats.summary import Summary, read_summary
 from ckpttool.jobs.snapshots import snapshot
 from tests.health.damage import (
     KERNEL,
+    LFS_POINTER,
     actions,
     autobackup,
     cut,
@@ -42,6 +45,8 @@ def test_the_summary_gives_back_every_option(ckpt, copy_of, folder):
 
 SUMMARY_FORMS = {
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "trailing spaces": lambda text: text.replace("\n", " \n").encode(),
     "Notepad's UTF-16": lambda text: text.encode("utf-16"),
     "byte order mark": lambda text: text.encode("utf-8-sig"),
     "Russian Windows": lambda text: text.replace("tiny", "модель").encode("cp1251"),
@@ -51,11 +56,9 @@ SUMMARY_FORMS = {
 
 
 @pytest.mark.parametrize("form", SUMMARY_FORMS.values(), ids=SUMMARY_FORMS)
-def test_a_summary_as_it_comes(ckpt, model, form):
-    file_of(model, "summary").write_bytes(form(file_of(model, "summary").read_text()))
-    file_of(model, "data").unlink()
-    assert repaired(ckpt, model)["iteration"] == 20
-    assert options_of(model) == options_of(OLD)
+def test_a_summary_as_it_comes(tmp_path, form):
+    (tmp_path / "summary.txt").write_bytes(form(file_of(OLD, "summary").read_text()))
+    assert read_summary(Source.at(tmp_path / "summary.txt")) == Summary(20, options_of(OLD))
 
 
 def test_a_cut_state_keeps_its_options_and_losses(ckpt, model):
@@ -233,6 +236,7 @@ def test_a_discriminator_starts_afresh(ckpt, copy_of, harm):
         ("inter_B", cut, "--reinit inter_B"),
         ("inter_B", lambda path: path.unlink(), "--reinit inter_B"),
         ("decoder", lose_a_block, "can be trained as it is"),
+        ("decoder", lambda path: path.write_text(LFS_POINTER), "`git lfs pull`"),
     ],
 )
 def test_no_repair(ckpt, model, part, harm, advice):
@@ -242,6 +246,16 @@ def test_no_repair(ckpt, model, part, harm, advice):
     assert "No repair exists" in shown
     assert advice in shown
     assert tree(model) == before
+
+
+def test_every_file_is_gone_but_the_summary(ckpt, tmp_path):
+    (tmp_path / "meeting_summary.txt").write_text("No model.")
+    assert "holds no" in ckpt("verify", tmp_path, code=2).err
+    (tmp_path / "meeting_summary.txt").unlink()
+    shutil.copy(file_of(OLD, "summary"), tmp_path)
+    assert {finding["code"] for finding in findings(ckpt, tmp_path)} == {"missing-state", "missing-part"}
+    assert "No repair exists" in ckpt("repair", tmp_path, "--apply", code=1).out
+    assert [path.name for path in tmp_path.iterdir()] == ["tiny_SAEHD_summary.txt"]
 
 
 def test_every_file_is_gone_but_the_backups(ckpt, backed_up):

@@ -133,7 +133,7 @@ def test_a_lone_file_and_a_zip(ckpt, model, tmp_path, harm, code):
         [finding] = findings(ckpt, path)
         assert finding["code"] == code
         assert code == "unsafe-pickle" or remedy in finding["remedy"]
-    assert "never changes" in ckpt("repair", zipped, "--apply", code=2).err
+    assert "Unpack it" in ckpt("repair", zipped, "--apply", code=2).err
     assert not (model / "ran").exists()
 
 
@@ -189,6 +189,7 @@ def test_a_tensorflow_checkpoint(ckpt, tmp_path, harm, code):
     found = findings(ckpt, folder)
     assert {(finding["code"], finding["file"]) for finding in found} == {(code, data.name)}
     assert "ckpt repair" not in found[0]["remedy"]
+    assert "No repair exists" in ckpt("repair", folder, "--apply", code=1).out
 
 
 def test_an_npz(ckpt, tmp_path):
