@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ckpttool.checkpoint import Checkpoint, Part
+from ckpttool.edit.pairing import full_key
 from ckpttool.errors import InputError
 from ckpttool.tensor import Array, DType, Tensor
 
@@ -22,7 +23,7 @@ class Cast:
         """Optimizers are left alone: their second moments lie far below float16's range."""
 
         def cast(part: Part, key: str, tensor: Tensor) -> Tensor:
-            return self.tensor(tensor, f"{part.name}/{key}", part.path) if part.role == "weights" else tensor
+            return self.tensor(tensor, full_key(checkpoint, part, key), part.path) if part.role == "weights" else tensor
 
         return checkpoint.map(cast)
 

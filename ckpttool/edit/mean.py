@@ -8,7 +8,7 @@ import numpy as np
 
 from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.edit.agreement import first_of, unlike_options, unlike_tensors
-from ckpttool.edit.pairing import Member, in_step, members, wide_type
+from ckpttool.edit.pairing import Member, full_key, in_step, members, wide_type
 from ckpttool.errors import InputError
 from ckpttool.tensor import Array, DType, Tensor
 
@@ -55,7 +55,7 @@ def mean(terms: Sequence[Term]) -> Checkpoint:
         if not is_averaged(part, tensor):
             return tensor
         tensors = [twins[number][part.name, key] for number in counted]
-        name, dtype = key if base.checkpoint.has_one_namespace else f"{part.name}/{key}", _widest([tensor, *tensors])
+        name, dtype = full_key(base.checkpoint, part, key), _widest([tensor, *tensors])
         return Tensor(dtype, tensor.shape, lambda: _blocks(name, tensors, [terms[n] for n in counted], dtype))
 
     return base.checkpoint.map(averaged)

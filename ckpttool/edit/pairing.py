@@ -31,6 +31,11 @@ def members(checkpoint: Checkpoint, beside: Checkpoint) -> dict[str, Member]:
     }
 
 
+def full_key(checkpoint: Checkpoint, part: Part, key: str) -> str:
+    """What a message calls a tensor."""
+    return key if checkpoint.has_one_namespace else f"{part.name}/{key}"
+
+
 def plain_keys(part: Part) -> dict[str, str]:
     """Each key by its form without the `:0`, which safetensors files drop."""
     return {key if (name := key.removesuffix(":0")) in part.tensors else name: key for key in part.tensors}

@@ -1,10 +1,11 @@
+import json
 import pickle
 import re
 
 import ml_dtypes
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from tests.helpers import editing, exact, rename_model, stored, tree, unpickle
 
@@ -70,6 +71,22 @@ def test_a_cast_touches_only_weights_and_reports_its_error(ckpt, model, tmp_path
     ckpt("convert", tmp_path / "cast.safetensors", tmp_path / "back")
     weight = unpickle(tmp_path / "back/tiny_SAEHD_inter_B.npy")["dense1/weight:0"]
     assert exact(weight) == exact(expected["inter_B/dense1/weight"].astype(in_leras))
+
+
+def test_json_sums_up_what_was_written(ckpt, tmp_path):
+    source, target, weight = tmp_path / "a.safetensors", tmp_path / "b.safetensors", np.array([1, 0.1], "f4")
+    save_file({"net.w": weight, "step": np.array(3)}, source)
+    assert json.loads(ckpt("convert", source, target, "--dtype", "float16", "--json").out) == {
+        "path": str(target),
+        "format": "safetensors",
+        "files": [str(target)],
+        "tensors": 2,
+        "bytes": 2 * 2 + 8,
+        "largest_error": float(np.abs(weight.astype("f2") - weight).max()),
+        "largest_error_in": "net.w",
+        "omitted": [],
+        "kept": None,
+    }
 
 
 def test_overflow_is_refused_by_name(ckpt, model, tmp_path):

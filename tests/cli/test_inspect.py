@@ -106,6 +106,18 @@ def test_a_damaged_model_shows_what_is_left(ckpt, model):
     assert [finding["code"] for finding in findings] == ["zero-filled", "truncated"]
 
 
+def test_without_data_dat_the_options_are_inferred_from_the_shapes(ckpt, model):
+    assert strict_json(ckpt("inspect", model, "--json").out)["inferred"] is None
+    options = unpickle(model / "tiny_SAEHD_data.dat")["options"]
+    (model / "tiny_SAEHD_data.dat").unlink()
+    document = strict_json(ckpt("inspect", model, "--json", code=2).out)
+    told = {key: options[key] for key in ("resolution", "ae_dims", "e_dims", "d_dims", "d_mask_dims", "adabelief")}
+    inferred = {"family": "SAEHD", "options": told | {"archi": "liae-d"}, "unknown": ["archi", "face_type"]}
+    assert (document["options"], document["inferred"]) == (None, inferred)
+    out = ckpt("inspect", model, code=2).out
+    assert out.index("inferred from the shapes") < out.index("archi liae-d") < out.index("the u and c of archi")
+
+
 def test_text_from_a_file_stays_text(ckpt, model):
     rename_model(model, "tiny", "[red]:smile:\x1b[2J")
     [data] = model.glob("*_data.dat")

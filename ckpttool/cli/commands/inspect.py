@@ -35,11 +35,20 @@ def command(
 ) -> None:
     """Show what a checkpoint holds.
 
-    PATH is a model folder, one of its files, or a .safetensors file.
+    \b
+    PATH is one of these, here and wherever a command reads a checkpoint:
+      a DeepFaceLab model folder, or the model's data.dat or summary.txt
+      one weight file (.npy)
+      a zip that holds a model folder
+      a .safetensors file, or Hugging Face shards by their index or folder
+      a TensorFlow checkpoint: its folder, prefix, .index or data shard
+      an .npz
+      PATH@REF, an entry of a model's history as `ckpt log` lists them
 
     \b
     Examples:
       ckpt inspect workspace/model
+      ckpt inspect workspace/model@last-good --tensors
       ckpt inspect model.safetensors --stats --match 'encoder/*'
     """
     if family and not graph:

@@ -12,6 +12,7 @@ from ckpttool.health.statistics import statistics_of
 from ckpttool.jobs.conversion import Conversion
 from ckpttool.jobs.graph import LayerSummary
 from ckpttool.jobs.inspection import Inspection, matching_tensors, optimizer_summary
+from ckpttool.jobs.lost_options import inferred_options
 from ckpttool.tensor import Tensor
 
 
@@ -27,6 +28,7 @@ def inspection_document(
         "iteration": checkpoint.iteration,
         "seed": checkpoint.seed,
         "options": checkpoint.options if checkpoint.family and checkpoint.iteration is not None else None,
+        "inferred": asdict(inference) if (inference := inferred_options(checkpoint)) else None,
         "parameters": checkpoint.parameters,
         "loss_history": {"rows": len(history), "last": history.values[-1].tolist() if len(history) else None},
         "metadata": checkpoint.metadata,

@@ -14,8 +14,10 @@ from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.cli.terminal import text
 from ckpttool.cli.views.chart import Curve
 from ckpttool.cli.views.history import recent_entries
+from ckpttool.families.inference import Inference
 from ckpttool.families.registry import loss_names
 from ckpttool.jobs.inspection import Inspection, ListedModel, optimizer_summary
+from ckpttool.jobs.lost_options import inferred_options
 from ckpttool.text import some_of
 
 _CURVE_STYLES = ("cyan", "magenta", "green")
@@ -35,6 +37,8 @@ def overview(inspection: Inspection) -> Group:
         for title, values in (("Options", checkpoint.options), ("Metadata", checkpoint.metadata))
         if values
     ]
+    if inference := inferred_options(checkpoint):
+        sections.append(_inferred(inference))
     if checkpoint.family or inspection.history:
         sections.append(recent_entries(inspection.history))
     return Group(*_spaced(sections))
@@ -105,6 +109,14 @@ def _settings(title: str, values: dict[str, Any]) -> Group:
 
     entries = [entry(key, value) for key, value in values.items()]
     return Group(Text(title, "bold"), Columns(entries, padding=(0, 3), column_first=True))
+
+
+def _inferred(inference: Inference) -> Group:
+    unknown = ("the u and c of archi" if key == "archi" else key for key in inference.unknown)
+    return Group(
+        _settings("Options, inferred from the shapes", inference.options),
+        Text(f"Shapes do not tell {', '.join(unknown)} or any training option.", "dim"),
+    )
 
 
 def _table(*headings: str) -> Table:
