@@ -36,8 +36,15 @@ def compare(title: str, ours: Command, peers: Mapping[str, Command], *, rounds: 
             reset()
             runs[name].append(run(command))
     print(title)
+    our_peak = max(each.megabytes for each in runs["ckpt"][1:])
     for name, (_, *measured) in runs.items():
         seconds, megabytes = statistics.median(r.seconds for r in measured), max(r.megabytes for r in measured)
         ratios = [our.seconds / their.seconds for our, their in zip(runs["ckpt"][1:], measured, strict=True)]
-        ratio = f"  ckpt takes {statistics.median(ratios):.2f} of this ({min(ratios):.2f} to {max(ratios):.2f})"
+        ratio = f"  ckpt / this: time {spread(ratios)}, memory {our_peak / megabytes:.2f}"
         print(f"  {name:<28}{seconds:6.2f} s {megabytes:6.0f} MB{'' if name == 'ckpt' else ratio}")
+
+
+def spread(values: Sequence[float]) -> str:
+    """The median, and the range if there is one."""
+    extent = f" ({min(values):.2f} to {max(values):.2f})" if len(values) > 1 else ""
+    return f"{statistics.median(values):.2f}{extent}"

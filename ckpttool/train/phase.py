@@ -60,16 +60,14 @@ class PhaseRunner:
         means = [self._measure(inputs, *_counts(iteration, piece)) for piece, inputs in enumerate(pieces)]
         return _measured(self._mean(means))
 
-    def step(self, pieces: Sequence[Any], iteration: int) -> Measured:
+    def step(self, pieces: Sequence[Any], iteration: int) -> Measured | None:
+        """None if the gradients overflowed, and the step is worth another try now that the scale is lower."""
         gradients, means = self._accumulated(pieces, iteration)
-        # An overflow costs no batch: the same one is tried again with a lower scale.
-        while self.scale and means[_OVERFLOW] and np.isfinite(means[_TOTAL]) and self.scale.lower():
-            del gradients
-            gradients, means = self._accumulated(pieces, iteration)
-        if self.scale and not means[_OVERFLOW]:
+        if self.scale and means[_OVERFLOW]:
+            return None if np.isfinite(means[_TOTAL]) and self.scale.lower() else _measured(means)
+        if self.scale:
             self.scale.note_success()
-        if not means.get(_OVERFLOW):
-            self._update(gradients, *_counts(iteration))
+        self._update(gradients, *_counts(iteration))
         return _measured(means)
 
     def _accumulated(self, pieces: Sequence[Any], iteration: int) -> tuple[Any, dict[str, float]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -42,13 +42,9 @@ class Placement:
         names = ", ".join(device.name for device in self.devices.values())
         return names + (f" as worker {self.cluster.rank} of {self.cluster.workers}" if self.cluster.workers > 1 else "")
 
-    @cached_property
+    @property
     def strategy(self) -> Any:
-        names = list(self.devices)
-        if self.cluster.workers > 1:
-            options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=_PATIENCE_SECONDS)
-            return tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
-        return tf.distribute.MirroredStrategy(names) if len(names) > 1 else tf.distribute.OneDeviceStrategy(names[0])
+        return _strategy(tuple(self.devices), self.cluster.workers)
 
     def replicated(self, function: Callable[..., Any]) -> Any:
         """A graph that runs `function` on every replica."""
@@ -99,6 +95,14 @@ class Placement:
     @cached_property
     def _gather(self) -> Any:
         return tf.function(lambda values: self.strategy.gather(values, axis=0), autograph=False)
+
+
+@cache  # a second strategy would number its collective operations like the first, and clash with it
+def _strategy(devices: tuple[str, ...], workers: int) -> Any:
+    if workers > 1:
+        options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=_PATIENCE_SECONDS)
+        return tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
+    return tf.distribute.MirroredStrategy(devices) if len(devices) > 1 else tf.distribute.OneDeviceStrategy(devices[0])
 
 
 def replica_number() -> Value:

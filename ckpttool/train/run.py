@@ -66,13 +66,22 @@ class Run:
             if self.schedule.is_due:
                 self._save(background=self.background and has_room_for(live.nbytes))
                 self.schedule.restart()
-            self.losses, self.is_unsaved = live.step(batch), True
+            self.losses, self.is_unsaved = self._step(batch), True
             self.schedule.count_step()
             if self._board:
                 self._board.stepped(live.iteration, self.losses, live.rates())
             self.observer.stepped(live.iteration, self.losses)
             if self._saver:
                 self._saver.poll()
+
+    def _step(self, batch: Batch) -> dict[str, float]:
+        try:
+            return self.live.step(batch)
+        except InputError as error:
+            if not self.losses:
+                raise
+            # Half a step may have been taken, which must not be saved.
+            raise WorkError(f"{error} Training stopped, and the last save is intact.") from error
 
     def _is_over(self, here: bool) -> bool:
         """One worker's word ends the run for all."""

@@ -14,9 +14,10 @@ class Board:
 
     def __init__(self, folder: Path, iteration: int) -> None:
         try:
+            import PIL  # noqa: F401  (tensorboardX would miss it only at the first preview)
             from tensorboardX import SummaryWriter
         except ImportError as error:
-            raise InputError("--tensorboard needs tensorboardX. Install ckpt with its `tensorboard` extra.") from error
+            raise InputError("--tensorboard needs more packages. Install ckpt with its `tensorboard` extra.") from error
         try:
             folder.mkdir(parents=True, exist_ok=True)
             # TensorBoard reads files in the order of their names, which hold only the second otherwise.

@@ -13,7 +13,6 @@ from ckpttool.errors import InputError
 from ckpttool.families.family import Family
 from ckpttool.families.user import blaming
 from ckpttool.nn.weight import Weight
-from ckpttool.tensor import in_memory
 from ckpttool.train.phase import PhaseRunner, Setup
 from ckpttool.train.placement import HOST, replica_mean
 from ckpttool.train.precision import LossScale
@@ -50,25 +49,26 @@ class Trainer:
         with self._explaining():
             pieces = self._pieces(batch)
             for phase, runner in zip(self.model.phases, self._phases, strict=True):
-                measured = runner.step(pieces, iteration)
+                rewind = self._rewinder() if runner.scale else lambda: None
+                while (measured := runner.step(pieces, iteration)) is None:
+                    rewind()
                 objectives[str(phase.optimizer.name)] = measured.objective
                 losses |= measured.losses
-            if self._placement.replicas > 1:
-                self._pool_statistics()
+                if self._placement.replicas > 1:
+                    self._pool_statistics(tuple(name for name, each in self._untrained().items() if each.is_updated))
         return StepResult(self._in_order(losses), objectives)
 
     def evaluate(self, batch: Batch, iteration: int) -> dict[str, float]:
         """The losses, with no change to the model."""
         losses: dict[str, float] = {}
-        kept = [(weight, in_memory(weight.tensor())) for weight in self._untrained().values()]
+        rewind = self._rewinder()
         try:
             with self._explaining():
                 for runner in self._phases:
                     if not losses.keys() >= set(self.model.loss_names):
                         losses |= runner.measure(self._pieces(batch), iteration).losses
         finally:
-            for weight, value in kept:
-                weight.assign(value)
+            rewind()
         return self._in_order(losses)
 
     def _make_variables(self) -> None:
@@ -94,9 +94,19 @@ class Trainer:
         networks = self.model.networks.values()
         return {name: weight for each in networks for name, weight in each.weights.items() if not weight.trainable}
 
-    def _pooled_statistics(self) -> None:
+    def _rewinder(self) -> Callable[[], None]:
+        """What puts the running statistics back to where they are now."""
+        kept = {weight: weight.value() for weight in self._untrained().values()}
+
+        def rewind() -> None:
+            for weight, value in kept.items():
+                weight.variable.assign(value)
+
+        return rewind
+
+    def _pooled_statistics(self, names: tuple[str, ...]) -> None:
         """Each replica has moved batch norm's running statistics towards its own samples."""
-        moved = {name: weight for name, weight in self._untrained().items() if weight.is_updated}
+        moved = {name: self._untrained()[name] for name in names}
         for name, mean in replica_mean({name: weight.value() for name, weight in moved.items()}).items():
             moved[name].update(mean)
 

@@ -17,7 +17,7 @@ def test_training(name):
 
 def test_training_with_a_compiled_update(monkeypatch):
     monkeypatch.setattr(phase, "COMPILED_FROM", 0)
-    check_training("saehd-liae-ud", Placement("cpu"))
+    check_training("saehd-df-ud-gan-clip", Placement("cpu"))
 
 
 @pytest.mark.parametrize("folder", ["saehd-liae-ud", "saehd-df-gan", "amp"])

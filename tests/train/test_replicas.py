@@ -68,7 +68,7 @@ def test_a_batch_in_pieces_gives_the_same_update(tmp_path, device, pieces):
 
 
 def test_a_reference_case_in_pieces():
-    check_training("saehd-liae-ud", Placement("cpu"), pieces=2)
+    check_training("saehd-liae-ud-eyes", Placement("cpu"), pieces=2)
 
 
 @pytest.mark.parametrize(
