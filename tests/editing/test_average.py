@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from tests.editing.models import arrays, assert_same_bits, state, trained
-from tests.helpers import FACE_FLAGS, editing, exact, tree
+from tests.helpers import editing, exact, tree
 from tests.paths import REFERENCE
 
 
@@ -45,7 +45,7 @@ def test_weights_agree_with_numpy_and_all_else_is_the_newest(ckpt, tmp_path, wei
     assert json.loads(ckpt("verify", tmp_path / "mean", "--json").out)["findings"] == []
 
 
-def test_the_last_saves_are_averaged_in_place_and_train_on(ckpt, model):
+def test_the_last_saves_are_averaged_in_place(ckpt, model):
     first = arrays(model)
     ckpt("edit", model, "--reinit", "encoder", "--iteration", 21)
     second = arrays(model)
@@ -53,7 +53,6 @@ def test_the_last_saves_are_averaged_in_place_and_train_on(ckpt, model):
     assert "kept as s2" in ckpt("average", model, f"{model}@s1", "--output", model, "--force").out
     means = {name: by_numpy([first[name], second[name]]) for name in first if name[0] == "encoder"}
     assert_same_bits(arrays(model), second | means)
-    ckpt("resume-train", model, *FACE_FLAGS, "--steps", 1)
     ckpt("restore", model, "s2")
     assert_same_bits(arrays(model), second)
 

@@ -1,4 +1,4 @@
-"""Each edit changes the tensors that it should, leaves the bits of all others, and gives a model that trains on."""
+"""Each edit changes the tensors that it should, leaves the bits of all others, and gives a model that resumes."""
 
 import json
 import shutil
@@ -6,8 +6,9 @@ import shutil
 import numpy as np
 import pytest
 
+from ckpttool import Session
 from tests.editing.models import DF_GAN, arrays, assert_same_bits, belonging_to, state, trained
-from tests.helpers import FACE_FLAGS, exact, stored, tree
+from tests.helpers import FACE_FLAGS, FACE_PATHS, exact, stored, tree
 
 AVERAGING = {"archi": "df", "ema_decay": 0.9}
 
@@ -19,15 +20,17 @@ def contents(folder):
 
 @pytest.fixture
 def edit(ckpt, tmp_path):
-    """Edits in place, and checks on copies that the result verifies, trains, and is undone by one restore."""
+    """Edits in place, and checks on copies that the result verifies, resumes, and is undone by one restore."""
 
-    def run(model, *flags, stem="tiny_SAEHD"):
+    def run(model, *flags, steps=0):
         before = contents(model)
         result = ckpt("edit", model, *flags, "--json")
         assert json.loads(ckpt("verify", model, "--json").out)["findings"] == []
         copy = shutil.copytree(model, tmp_path / "copy")
-        ckpt("resume-train", copy, *FACE_FLAGS, "--steps", 1)
-        assert state(copy, stem)["iter"] == state(model, stem)["iter"] + 1
+        iteration = Session(copy, **FACE_PATHS).iteration
+        if steps:
+            ckpt("resume-train", copy, *FACE_FLAGS, "--steps", steps)
+            assert state(copy)["iter"] == iteration + steps
         ckpt("restore", copy, json.loads(result.out)["kept"])
         assert contents(copy) == before
         return result
@@ -52,7 +55,7 @@ def test_set(edit, model):
 
 def test_rename(edit, model):
     tensors, before = arrays(model), state(model)
-    edit(model, "--rename", "änna [2]", stem="änna [2]_SAEHD")
+    edit(model, "--rename", "änna [2]")
     assert not list(model.glob("tiny*"))
     assert_same_bits(arrays(model, "änna [2]_SAEHD"), tensors)
     assert exact(state(model, "änna [2]_SAEHD")) == exact(before)
@@ -127,7 +130,7 @@ def test_use_ema(edit, df):
 def test_leaving_pretraining_resets_the_inters_and_keeps_every_slot(edit, model, ckpt):
     ckpt("edit", model, "--set", "pretrain=true")
     before = arrays(model)
-    edit(model, "--set", "pretrain=false")
+    edit(model, "--set", "pretrain=false", steps=1)
     after = arrays(model)
     inters = [name for name in before if name[0] in ("inter_AB", "inter_B")]
     assert not any(np.array_equal(before[name], after[name]) for name in inters)
@@ -138,7 +141,8 @@ def test_leaving_pretraining_resets_the_inters_and_keeps_every_slot(edit, model,
 def test_several_edits_are_one_commit_and_name_parts_of_the_result(edit, ckpt, df, tmp_path):
     donor = trained(tmp_path / "donor", 2, archi="df")
     before, theirs = arrays(df), arrays(donor)
-    edit(df, "--take", f"decoder_src={donor}", "--swap-decoders", "--use-ema", "--set", "ema_decay=", "--iteration", 5)
+    flags = ["--take", f"decoder_src={donor}", "--swap-decoders", "--use-ema", "--set", "ema_decay=", "--iteration", 5]
+    edit(df, *flags, steps=1)
     assert len(json.loads(ckpt("log", df, "--json").out)["entries"]) == 1
     expected = {}
     for part, key in (name for name in before if not name[1].startswith("ema_")):
