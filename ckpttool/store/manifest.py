@@ -44,7 +44,7 @@ def publish(site: Site, manifest: Manifest) -> None:
 
 
 def withdraw(site: Site) -> None:
-    # Durably, or after a power cut this manifest could vouch for the next save's half-written files.
+    # Durably, or after a power cut this manifest could come back and vouch for files that have changed since.
     disk.remove(site.manifest)
     disk.sync_folder(site.sidecar)
 

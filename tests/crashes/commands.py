@@ -19,6 +19,7 @@ from ckpttool.store import disk
 from ckpttool.store.locate import find
 from ckpttool.store.writer import writing
 from tests.crashes import counter
+from tests.crashes.trial import THOROUGH
 from tests.history.models import deepfacelab_saves, version
 
 FOLDER, FILE, INDEX = "model", "m.safetensors", "m.safetensors.index.json"
@@ -135,15 +136,11 @@ def watching(path):
 CASES = {
     "init": Case(f"init {counter.FAMILY} new/model --seed 1", "new/model"),
     "convert to a file": Case(f"convert {FOLDER} {FILE}", FILE, A_FOLDER),
-    "convert to a folder": Case(f"convert {FILE} {FOLDER}", FOLDER, A_FILE),
     "convert to shards": Case(f"convert {FOLDER} {FILE} --max-shard-size 12", INDEX, A_FOLDER),
     "convert over a weight file": Case(f"convert {FOLDER}/a_Fork_GAN.npy w.npy --force", "w.npy", weight_file),
     "convert a folder in place": Case(f"convert {FOLDER} {FOLDER} --force --dtype float16", FOLDER, A_FOLDER),
     "convert a file in place": Case(f"convert {FILE} {FILE} --force --dtype float16", FILE, A_FILE),
     "convert shards in place": Case(f"convert {INDEX} {INDEX} --force --dtype float16", INDEX, sharded),
-    "convert a file into shards": Case(f"convert {FILE} {FILE} --force --max-shard-size 12", FILE, A_FILE),
-    "convert shards into a file": Case(f"convert {FILE} {FILE} --force", FILE, sharded),
-    "resume-train": Case(f"resume-train {FILE} {' '.join(counter.FLAGS)} --steps 1", FILE, A_COUNTER),
     "resume-train later": Case(partial(training, earlier_saves=2), FOLDER, A_FOLDER),
     "resume-train without links": Case(partial(training, earlier_saves=2, links=False), FILE, A_FILE),
     "snapshot": Case(f"snapshot {FOLDER} --label x", FOLDER, A_FOLDER),
@@ -151,10 +148,17 @@ CASES = {
     "prune": Case(f"prune {FOLDER} --apply", FOLDER, newest_damaged),
     "watch": Case(watching, FOLDER),
     "repair": Case(f"repair {FOLDER} --apply", FOLDER, damaged),
-    "edit": Case(f"edit {FOLDER} --iteration 9", FOLDER, A_FOLDER),
-    "edit the name of a file": Case(f"edit {FILE} --rename b", FILE, A_FILE),
+    "edit": Case(f"edit {FILE} --iteration 9 --rename b", FILE, A_FILE),
     "average": Case(f"average {FILE} {FILE} --weights 1,3 --output {FILE} --force", FILE, A_FILE),
 }
+if THOROUGH:
+    CASES |= {
+        "convert to a folder": Case(f"convert {FILE} {FOLDER}", FOLDER, A_FILE),
+        "convert a file into shards": Case(f"convert {FILE} {FILE} --force --max-shard-size 12", FILE, A_FILE),
+        "convert shards into a file": Case(f"convert {FILE} {FILE} --force", FILE, sharded),
+        "resume-train": Case(f"resume-train {FILE} {' '.join(counter.FLAGS)} --steps 1", FILE, A_COUNTER),
+        "edit a folder": Case(f"edit {FOLDER} --iteration 9", FOLDER, A_FOLDER),
+    }
 # These promise something else than one old or one new model, and have tests of their own.
 RENAME = Case(f"edit {FOLDER} --rename b", FOLDER, with_history)
 REPORT = Case(f"report {FILE} --output page.html --force", "page.html", with_page)

@@ -45,20 +45,23 @@ def _contents(location):
 class Proof:
     """Whatever stops the command, readers see the old state or the new one, and recovery changes neither."""
 
-    def __init__(self, case, scratch, is_ignored=lambda: False):
+    def __init__(self, case, scratch, is_ignored=lambda: False, seen=None):
+        """`seen` has, by image, the states that an earlier proof of this case found sound."""
         self.trial = trial = Trial(case, scratch, is_ignored)
         self.old = self._state(trial.lay_out(trial.moments[0].after_kill()))
         self.new = self._state(root := trial.lay_out(trial.moments[-1].after_kill()))
         self.site = find_even_if_lost(root / case.writes).site
         self.folder = self.site.folder.relative_to(root)
-        self.seen, self.again = {}, {}
+        self.seen, self.again = {} if seen is None else seen, {}
         assert self.old != self.new
         self._require_tidy(root)
 
     def crashes(self):
         """A kill and several power cuts at each step, and then again at each step of the recovery."""
         moments = self.trial.moments
-        assert all(self._outcome(image) == self.new for image in moments[-1].after_power_cuts()), "done stays done"
+        for image in moments[-1].after_power_cuts():
+            assert self._outcome(image) == self.new, "done stays done"
+            assert not any(path.endswith("commit.json") for path, *_ in image), "no manifest meets later files"
         kills = []
         for moment in moments:
             kills.append(self._outcome(moment.after_kill(), moment) == self.new)

@@ -4,7 +4,7 @@ from ckpttool.cli import main
 from ckpttool.jobs.snapshots import snapshot
 from tests.crashes.commands import CASES, REPORT
 from tests.crashes.proof import Proof
-from tests.crashes.trial import FAULTS, THOROUGH
+from tests.crashes.trial import ERRORS, FAULTS, THOROUGH
 from tests.helpers import tree
 
 READERS = {"diff": "model model@s1", "inspect": "model --stats", "log": "model", "verify": "model"}
@@ -20,13 +20,13 @@ def test_a_kill_or_power_cut_at_any_step_leaves_the_old_state_or_the_new(proof):
     proof.crashes()
 
 
-@pytest.mark.parametrize("fault", FAULTS if THOROUGH else ["error", "full disk"])
+@pytest.mark.parametrize("fault", FAULTS if THOROUGH else ERRORS)
 def test_a_fault_at_any_step_leaves_the_old_state_or_the_new(proof, fault):
     proof.faults(fault)
 
 
 def test_ctrl_c_at_any_step_leaves_the_files_of_one_state_in_place(tmp_path):
-    Proof(CASES["edit"], tmp_path).faults("Ctrl-C")
+    Proof(CASES["convert a folder in place"], tmp_path).faults("Ctrl-C")
 
 
 def test_every_command_is_in_the_proof_or_only_reads():

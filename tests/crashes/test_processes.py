@@ -48,6 +48,6 @@ def test_training_survives_kill_9_and_keeps_a_second_writer_out(ckpt, here):
         assert steps < (steps := counter.steps_in(FOLDER))
         ckpt("verify", FOLDER)
         assert all(counter.steps_in(entry.path) == entry.iteration - 1 for entry in history(FOLDER))
-    ckpt("snapshot", FOLDER)
-    assert counter.steps_in(FOLDER) == steps
+    ckpt("restore", FOLDER, "s1")
+    assert [counter.steps_in(path) for path in (FOLDER, history(FOLDER)[0].path)] == [0, steps]
     assert not LEFTOVERS & {path.name for path in here.rglob("*")}

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from ckpttool import store
+from ckpttool import DamageError, store
 from tests.crashes.commands import CASES
 from tests.crashes.overtaken import prove_recovery_when_overtaken
 from tests.crashes.proof import Proof
+from tests.crashes.renamed import prove_rename
 
 STORE = Path(store.__file__).parent
 SYNCS = [
@@ -21,11 +22,15 @@ SYNCS = [
 ]
 
 
-def prove(name, scratch, is_ignored):
-    Proof(CASES[name], scratch, is_ignored).crashes()
+def prove(name, seen, scratch, is_ignored):
+    Proof(CASES[name], scratch, is_ignored, seen).crashes()
 
 
-PROOFS = [*(partial(prove, name) for name in ("prune", "restore", "watch")), prove_recovery_when_overtaken]
+PROOFS = [
+    *(partial(prove, name, {}) for name in ("prune", "init", "restore")),
+    prove_recovery_when_overtaken,
+    prove_rename,
+]
 
 
 def calling_line():
@@ -41,6 +46,6 @@ def test_a_crash_while_an_overtaken_save_is_set_aside_loses_nothing(tmp_path):
 
 @pytest.mark.parametrize("line", SYNCS)
 def test_the_proof_fails_without_this_sync(tmp_path_factory, line):
-    with pytest.raises(AssertionError):
+    with pytest.raises((AssertionError, DamageError)):
         for proof in PROOFS:
             proof(tmp_path_factory.mktemp("proof"), lambda: calling_line() == line)

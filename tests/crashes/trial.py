@@ -3,7 +3,7 @@
 import errno
 import os
 from contextlib import chdir, contextmanager
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from itertools import count
 from signal import SIGINT
 from types import SimpleNamespace
@@ -18,9 +18,7 @@ FAULTS = {
     "full disk": lambda: OSError(errno.ENOSPC, "No space left on device"),
     "Ctrl-C": lambda: Stopped(SIGINT),
 }
-# With the clock held, two runs that stop at the same step leave the same bytes, which need judging only once.
-_TOMORROW = datetime.now(UTC) + timedelta(days=1)
-_CLOCK = SimpleNamespace(now=lambda _zone: _TOMORROW, fromisoformat=datetime.fromisoformat)
+ERRORS = ("error", "full disk")
 
 
 class Trial:
@@ -29,7 +27,7 @@ class Trial:
     def __init__(self, case, scratch, is_ignored=lambda: False):
         self.case, self.is_ignored = case, is_ignored
         self._roots = (scratch / str(number) for number in count())
-        with chdir(root := self.lay_out(())), without_syncs():
+        with chdir(root := self.lay_out(())), _in_year(2030):
             case.prepare()
         self._start = SimulatedDisk(root).after_kill()
         with self._ready() as (root, run):
@@ -42,9 +40,11 @@ class Trial:
     def lay_out(self, image):
         return lay_out(image, next(self._roots))
 
-    def crashes(self):
-        """Every image that a kill or a power cut may leave."""
-        return list(dict.fromkeys(each for at in self.moments for each in (at.after_kill(), *at.after_power_cuts())))
+    def crashes(self, faults):
+        """Every image that a kill, a power cut or one of `faults` may leave, the latest first."""
+        crashed = [each for at in reversed(self.moments) for each in (at.after_kill(), *at.after_power_cuts())]
+        failed = [SimulatedDisk(root).after_kill() for fault in faults for _, root in self.faults(fault)]
+        return list(dict.fromkeys(crashed + failed))
 
     def faults(self, fault):
         """Each step fails in turn; yields the exit code and the folder. A full disk stays full."""
@@ -60,10 +60,17 @@ class Trial:
 
     @contextmanager
     def _ready(self):
-        with chdir(root := self.lay_out(self._start)), without_syncs() as patch:
-            patch.setattr(record, "datetime", _CLOCK)
-            with self.case.ready() as run:
-                yield root, run
+        with chdir(root := self.lay_out(self._start)), _in_year(2031), self.case.ready() as run:
+            yield root, run
+
+
+@contextmanager
+def _in_year(year):
+    """With the clock held, two runs that stop at the same step leave the same bytes, which need judging only once."""
+    clock = SimpleNamespace(now=lambda _zone: datetime(year, 1, 1, tzinfo=UTC), fromisoformat=datetime.fromisoformat)
+    with without_syncs() as patch:
+        patch.setattr(record, "datetime", clock)
+        yield
 
 
 def _failing(number, fault, failed):

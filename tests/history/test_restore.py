@@ -51,6 +51,13 @@ def test_restore_undoes_a_command_that_works_in_place(ckpt, model, tmp_path, mon
         assert live_files(tmp_path) == expected
 
 
+def test_restore_after_a_rename_gives_back_the_bytes_under_the_new_name(ckpt, folder):
+    before = {str(name).replace("a_", "b_", 1): data for name, data in live_files(folder.path).items()}
+    ckpt("edit", folder.path, "--rename", "b", "--iteration", 9)
+    ckpt("restore", folder.path, "s1")
+    assert {str(name): data for name, data in live_files(folder.path).items()} == before
+
+
 def test_restore_undoes_a_repair_down_to_its_temporary_files(ckpt, model):
     (model / "tiny_SAEHD_encoder.npy").rename(model / "tiny_SAEHD_encoder.npy.tmp")
     damaged = live_files(model)
