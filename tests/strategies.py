@@ -17,3 +17,6 @@ plain_data = st.recursive(
     lambda inner: st.lists(inner) | st.lists(inner).map(tuple) | st.dictionaries(_keys, inner),
     max_leaves=12,
 )
+
+histories = st.lists(st.lists(_floats, max_size=3), max_size=20)
+file_names = st.text(st.characters(categories=["L", "M", "N", "Zs", "So"]) | st.just("_"), min_size=1, max_size=12)

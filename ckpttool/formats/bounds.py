@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, takewhile
 from typing import Any
@@ -11,7 +12,8 @@ import numpy as np
 
 from ckpttool import limits
 from ckpttool.checkpoint import Checkpoint
-from ckpttool.errors import InputError
+from ckpttool.errors import DamageError, InputError
+from ckpttool.formats.source import Source
 from ckpttool.tensor import Tensor
 
 
@@ -56,6 +58,27 @@ def require_tensor_names(names: Collection[str]) -> None:
     require_name(max(names, key=len, default=""))
 
 
+def require_integer(nbytes: int) -> None:
+    require_at_most(nbytes, limits.INTEGER_BYTES, "bytes in an integer")
+
+
+class KeyCheck:
+    """Admits as a dict key or set member only what is cheap to hash and to look up."""
+
+    def __init__(self) -> None:
+        self.odd = Allowance(limits.ODD_KEYS, "keys that are tuples or huge or complex numbers")
+
+    def __call__(self, key: Any) -> Any:
+        # Such keys can be made to share one hash, which takes quadratic time.
+        if isinstance(key, tuple | np.complexfloating) or (isinstance(key, int) and key.bit_length() > 60):
+            self.odd.spend()
+        if isinstance(key, tuple):
+            require_at_most(len(key), limits.RANK, "items in a key")
+            if any(isinstance(item, tuple) for item in key):  # hashing those can overflow the C stack
+                raise ValueError("a key is a nested tuple")
+        return key
+
+
 def require_table(rows: int, columns: int) -> None:
     require_at_most(rows, limits.HISTORY_ROWS, "rows of history")
     require_at_most(columns, limits.HISTORY_COLUMNS, "columns of history")
@@ -75,6 +98,11 @@ def load_json(data: bytes) -> Any:
         return json.loads(data)
     except RecursionError:
         require_depth(limits.NESTING)
+
+
+def read_json(source: Source) -> Any:
+    require_at_most(source.size, limits.HEADER_BYTES, "bytes")
+    return load_json(source.read(0, source.size))
 
 
 def require_options(options: dict[str, Any]) -> None:
@@ -100,6 +128,15 @@ def require_state(checkpoint: Checkpoint) -> None:
         require_at_most(changes + 1, limits.HISTORY_BLOCKS, "runs of equally long rows of history")
 
 
+@contextmanager
+def within_limits(source: Source) -> Iterator[None]:
+    """For a reader."""
+    try:
+        yield
+    except ValueError as error:
+        raise DamageError(source.path, "malformed", str(error)) from error
+
+
 def unreadable(error: ValueError) -> InputError:
     """For a writer, which must not leave a file that the reader would refuse."""
     return InputError(f"This checkpoint is not written, as ckpt could not read it again: {error}. Make it smaller.")
@@ -113,6 +150,7 @@ def _measure(value: Any, depth: int, allowance: Allowance, *, numbers: bool) -> 
         case str() | bytes():
             allowance.spend(len(value))
         case int():
+            require_integer(value.bit_length() // 8 + 1)
             allowance.spend(value.bit_length() // 8)
         case Tensor() | np.ndarray() if numbers or value.dtype.kind in "SU" or not value.size:
             each = value.dtype.itemsize if value.dtype.kind in "SU" else 1

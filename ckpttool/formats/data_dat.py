@@ -1,14 +1,12 @@
 """DeepFaceLab's `data.dat`: a model's iteration, options, loss history and preview batch."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import DamageError
-from ckpttool.formats.bounds import require_options, require_state, unreadable
+from ckpttool.formats.bounds import require_options, require_state, unreadable, within_limits
 from ckpttool.formats.detect import require_pickle
 from ckpttool.formats.pickles import read_pickle, write_pickle
 from ckpttool.formats.sink import Sink
@@ -28,7 +26,7 @@ def read_state(source: Source) -> Checkpoint:
                 checkpoint = Checkpoint(
                     {}, iteration=int(iteration), options=options, loss_history=history, previews=previews, extras=rest
                 )
-                with _within_limits(source):
+                with within_limits(source):
                     require_state(checkpoint)
                 return checkpoint
     raise DamageError(source.path, "not-a-checkpoint", "this pickle holds no model's iteration, options and losses")
@@ -40,7 +38,7 @@ def read_options(source: Source) -> dict[str, Any]:
     options, _ = read_pickle(source)
     if not _are_options(options):
         raise DamageError(source.path, "not-a-checkpoint", "this pickle holds no options")
-    with _within_limits(source):
+    with within_limits(source):
         require_options(options)
     return dict(options)
 
@@ -62,14 +60,6 @@ def write_state(checkpoint: Checkpoint, sink: Sink) -> None:
         "sample_for_preview": checkpoint.previews,
     }
     write_pickle(state | checkpoint.extras, sink)
-
-
-@contextmanager
-def _within_limits(source: Source) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise DamageError(source.path, "malformed", str(error)) from error
 
 
 def _are_options(value: Any) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 from ckpttool import limits
 from ckpttool.checkpoint import STEP_KEY, Part
 from ckpttool.errors import DamageError
+from ckpttool.formats.bounds import require_at_most, require_tensor_names, within_limits
 from ckpttool.formats.detect import require_pickle
 from ckpttool.formats.pickles import Budget, read_pickle, write_pickle
 from ckpttool.formats.pickles.reader import salvage_dict
@@ -23,8 +24,9 @@ def read_part(source: Source, name: str) -> Part:
     if type(content) is int and content >= 0:
         content = {key: value for entry in _counted_entries(source, content, end) for key, value in entry.items()}
     entries = _as_dict(source, content)
-    _require_within_limit(source, len(entries))
     tensors = {key: _as_tensor(source, key, value) for key, value in entries.items()}
+    with within_limits(source):
+        require_tensor_names(tensors)
     is_optimizer = STEP_KEY in tensors or is_optimizer_name(name)
     return Part(name, tensors, "optimizer" if is_optimizer else "weights", source.path)
 
@@ -62,16 +64,12 @@ def storable(tensor: Tensor) -> Tensor:
 
 def _counted_entries(source: Source, count: int, offset: int) -> Iterator[dict[Any, Any]]:
     """The "ME" builds pickle a count, and then each entry as a dict of its own."""
-    _require_within_limit(source, count)
+    with within_limits(source):
+        require_at_most(count, limits.TENSORS, "tensors")
     budget = Budget()
     for _ in range(count):
         entry, offset = read_pickle(source, offset, budget=budget)
         yield _as_dict(source, entry)
-
-
-def _require_within_limit(source: Source, count: int) -> None:
-    if count > limits.TENSORS:
-        raise DamageError(source.path, "malformed", f"it is past the limit of {limits.TENSORS:,} tensors")
 
 
 def _as_dict(source: Source, content: Any) -> dict[Any, Any]:

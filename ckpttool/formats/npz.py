@@ -11,7 +11,7 @@ from numpy.lib import format as npy
 from ckpttool import limits
 from ckpttool.checkpoint import Checkpoint, Omitted
 from ckpttool.errors import DamageError
-from ckpttool.formats.bounds import require_shape, require_tensor_names
+from ckpttool.formats.bounds import require_shape, require_tensor_names, within_limits
 from ckpttool.formats.dtypes import is_portable
 from ckpttool.formats.roles import by_role, roles_from_names
 from ckpttool.formats.source import Source
@@ -58,10 +58,8 @@ def read_npz(source: Source) -> Checkpoint:
     archive.require_modest_expansion()
     tensors, omitted = {}, []
     files = array_files(archive)
-    try:
+    with within_limits(source):
         require_tensor_names(files)
-    except ValueError as error:
-        raise DamageError(source.path, "malformed", str(error)) from error
     for name, file in files.items():
         array = read_header(file)
         if is_portable(array.dtype):

@@ -106,9 +106,22 @@ def test_rows_of_unequal_length_survive(tmp_path, rows, protocol):
     assert exact(pickle.loads(written(content))) == exact({"rows": rows})
 
 
-def test_rows_of_numpy_numbers_are_numbers(read):
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_rows_of_numpy_numbers_are_numbers(read, protocol):
     rows = [[np.float32(0.5), 2], np.array([1.5, 2.5]), (3.0, 4.0)]
-    assert read(pickle.dumps({"rows": rows}), tables=["rows"]) == {"rows": [[0.5, 2], [1.5, 2.5], [3, 4]]}
+    assert read(pickle.dumps({"rows": rows}, protocol), tables=["rows"]) == {"rows": [[0.5, 2], [1.5, 2.5], [3, 4]]}
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+@pytest.mark.parametrize("kind", [np.float16, np.float32, np.float64])
+def test_a_long_history_of_numpy_floats_reads_in_bulk(read, monkeypatch, protocol, kind):
+    history = np.random.default_rng(0).random((2_500, 2)).astype(kind)
+    state = {"loss_history": list(map(list, history))}
+    state["last"] = state["loss_history"][-1][1]
+    if protocol > 2:  # which has no bytes, so that each number is pickled in a length of its own
+        monkeypatch.setattr(limits, "PICKLE_STEPS", len(history))
+    found = read(pickle.dumps(state, protocol), tables=["loss_history"])
+    assert exact(found) == exact(state | {"loss_history": history.tolist()})
 
 
 def test_only_numpy_1_names_are_written():

@@ -90,7 +90,7 @@ def test_it_is_never_written(ckpt, model, tmp_path, start, has_sidecar):
     assert tree(tmp_path) == before
 
 
-@pytest.mark.parametrize("name", ["../a_SAEHD_data.dat", "/tmp/a", "model\\..\\..\\a", "C:\\a"])
+@pytest.mark.parametrize("name", ["../a_SAEHD_data.dat", "/tmp/a", "model\\..\\..\\a", "C:\\a", "C:a", "model/D:a"])
 def test_no_name_leads_outside(model, name):
     with pytest.raises(InputError, match="outside the zip"):
         open_checkpoint(zipped(model, extra={name: "x"}))

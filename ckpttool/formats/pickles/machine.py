@@ -5,15 +5,14 @@ import struct
 from collections.abc import Callable, Collection
 from typing import Any, BinaryIO
 
-from ckpttool import limits
 from ckpttool.errors import DamageError
-from ckpttool.formats.bounds import require_at_most, require_depth
+from ckpttool.formats.bounds import require_depth, require_integer
 from ckpttool.formats.pickles.budget import Budget
 from ckpttool.formats.pickles.bulk import BulkReader
 from ckpttool.formats.pickles.memo import Memo
 from ckpttool.formats.pickles.payloads import LongBytes, LongText, decode_text
 from ckpttool.formats.pickles.rows import TableStandIn
-from ckpttool.formats.pickles.stand_ins import STAND_INS, ArrayStandIn, DTypeStandIn, checked_key
+from ckpttool.formats.pickles.stand_ins import ArrayStandIn, DTypeStandIn, stand_ins
 from ckpttool.formats.source import Source
 
 _INLINE_BYTES = 1024
@@ -35,7 +34,7 @@ class Machine:
         self.end = min(end, source.size)
         self.budget = budget
         self.tables = tables
-        self.globals: dict[str, Callable[..., Any]] = STAND_INS | dict.fromkeys(integer_enums, int)
+        self.globals = stand_ins(budget.key) | dict.fromkeys(integer_enums, int)
         self.stack: list[Any] = []
         self.outer_stacks: list[list[Any]] = []
         self.memo = Memo()
@@ -70,7 +69,7 @@ class Machine:
         return int.from_bytes(self.take(width), "little")
 
     def signed(self, width: int) -> int:
-        require_at_most(width, limits.PICKLE_INTEGER_BYTES, "bytes in an integer")
+        require_integer(width)
         self.budget.text.spend(width)
         return int.from_bytes(self.take(width), "little", signed=True)
 
@@ -123,10 +122,10 @@ class Machine:
         list.extend(self.stack[-1], items)
 
     def set_items(self, items: list[Any]) -> None:
-        dict.update(self.stack[-1], zip(map(checked_key, items[::2]), items[1::2], strict=True))
+        dict.update(self.stack[-1], zip(map(self.budget.key, items[::2]), items[1::2], strict=True))
 
     def add_members(self, items: list[Any]) -> None:
-        set.update(self.stack[-1], map(checked_key, items))
+        set.update(self.stack[-1], map(self.budget.key, items))
 
     def find_global(self, module: str, name: str) -> Callable[..., Any]:
         dotted = ".".join((module, name))
@@ -205,7 +204,7 @@ _OPERATIONS: dict[bytes, Callable[[Machine], object]] = {
     pickle.SETITEMS: lambda m: m.set_items(m.pop_marked()),
     pickle.EMPTY_SET: _push(lambda m: set()),
     pickle.ADDITEMS: lambda m: m.add_members(m.pop_marked()),
-    pickle.FROZENSET: _push(lambda m: set(map(checked_key, m.pop_marked()))),
+    pickle.FROZENSET: _push(lambda m: set(map(m.budget.key, m.pop_marked()))),
     pickle.GLOBAL: _push(lambda m: m.find_global(m.line(), m.line())),
     pickle.STACK_GLOBAL: _push(lambda m: m.find_global(*m.pop(2))),
     pickle.REDUCE: _push(Machine.reduce),

@@ -11,7 +11,7 @@ from ckpttool.formats.pickles.budget import Budget
 from ckpttool.formats.pickles.finishing import finished, finished_entry
 from ckpttool.formats.pickles.machine import Machine
 from ckpttool.formats.pickles.rows import TableStandIn
-from ckpttool.formats.pickles.stand_ins import ArrayStandIn, checked_key
+from ckpttool.formats.pickles.stand_ins import ArrayStandIn
 from ckpttool.formats.source import Source
 
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
@@ -62,7 +62,7 @@ def salvage_dict(source: Source, start: int = 0, *, tables: Collection[str] = ()
         budget.credit(stream.tell() - start)
         with suppress(*_MALFORMED):
             for key, value in pairs:
-                entries.update([finished_entry(checked_key(key), value, budget, tables, 1)])
+                entries.update([finished_entry(budget.key(key), value, budget, tables, 1)])
     return entries
 
 

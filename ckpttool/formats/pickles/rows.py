@@ -137,7 +137,7 @@ def pickled_runs(table: Table) -> Iterator[bytes]:
 
 
 def _run_of_one(row: Any) -> Run:
-    tensor = getattr(row, "tensor", None)
+    tensor = row if isinstance(row, Tensor) else getattr(row, "tensor", None)
     width = tensor.size if tensor else len(row) if isinstance(row, list | tuple) else 1
     return Run(1, width, lambda: _single_row(tensor or row))
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ckpttool import limits
 from ckpttool.errors import DamageError
-from ckpttool.formats.bounds import require_at_most, require_shape
+from ckpttool.formats.bounds import require_shape
 from ckpttool.formats.dtypes import plain_dtype
 from ckpttool.formats.pickles.payloads import BytesAsText, LongBytes, LongText, Span, loaded
 from ckpttool.tensor import Array, DType, Shape, Tensor
@@ -32,17 +32,6 @@ class ArrayStandIn:
     def set_state(self, state: tuple[Any, ...]) -> None:
         _version, shape, dtype, is_fortran, data = state
         self.tensor = _from_buffer(data, dtype, shape, "F" if is_fortran else "C")
-
-
-def checked_key(key: Any) -> Any:
-    """Admit as a dict key or set member only what is cheap to hash: nested tuples can overflow the C stack."""
-    if isinstance(key, tuple):
-        require_at_most(len(key), limits.RANK, "items in a key")
-        if any(isinstance(item, tuple) for item in key):
-            raise ValueError("a key is a nested tuple")
-    if isinstance(key, Span):
-        require_at_most(key.length, limits.NAME_CHARACTERS, "bytes in a key")
-    return key
 
 
 def _dtype(code: str, *_flags: object) -> DTypeStandIn:
@@ -105,28 +94,23 @@ def _bytes(data: Any = b"") -> Any:
     return data
 
 
-def _set(items: Any = ()) -> set[Any]:
-    return set(map(checked_key, items))
-
-
-def _ordered_dict(pairs: Any = ()) -> dict[Any, Any]:
-    return {checked_key(key): value for key, value in pairs}
-
-
 def _never_called(*_arguments: object) -> None:
     raise ValueError("numpy.ndarray is called")
 
 
-STAND_INS: dict[str, Callable[..., Any]] = {
-    "numpy.dtype": _dtype,
-    "numpy.ndarray": _never_called,
-    "collections.OrderedDict": _ordered_dict,
-    "_codecs.encode": _encode,
-}
-for _core in ("numpy.core", "numpy._core"):
-    STAND_INS[f"{_core}.multiarray._reconstruct"] = lambda *_arguments: ArrayStandIn()
-    STAND_INS[f"{_core}.multiarray.scalar"] = scalar
-    STAND_INS[f"{_core}.numeric._frombuffer"] = _from_buffer
-for _builtins in ("builtins", "__builtin__"):
-    STAND_INS[f"{_builtins}.bytes"] = STAND_INS[f"{_builtins}.bytearray"] = _bytes
-    STAND_INS[f"{_builtins}.set"] = STAND_INS[f"{_builtins}.frozenset"] = _set
+def stand_ins(checked_key: Callable[[Any], Any]) -> dict[str, Callable[..., Any]]:
+    """By the global's dotted name."""
+    found: dict[str, Callable[..., Any]] = {
+        "numpy.dtype": _dtype,
+        "numpy.ndarray": _never_called,
+        "collections.OrderedDict": lambda pairs=(): {checked_key(key): value for key, value in pairs},
+        "_codecs.encode": _encode,
+    }
+    for core in ("numpy.core", "numpy._core"):
+        found[f"{core}.multiarray._reconstruct"] = lambda *_arguments: ArrayStandIn()
+        found[f"{core}.multiarray.scalar"] = scalar
+        found[f"{core}.numeric._frombuffer"] = _from_buffer
+    for builtins in ("builtins", "__builtin__"):
+        found[f"{builtins}.bytes"] = found[f"{builtins}.bytearray"] = _bytes
+        found[f"{builtins}.set"] = found[f"{builtins}.frozenset"] = lambda items=(): set(map(checked_key, items))
+    return found

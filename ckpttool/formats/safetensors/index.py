@@ -10,7 +10,7 @@ from pathlib import PureWindowsPath
 
 from ckpttool import limits
 from ckpttool.errors import DamageError, InputError
-from ckpttool.formats.bounds import load_json, require_at_most, require_tensor_names
+from ckpttool.formats.bounds import read_json, require_at_most, require_tensor_names
 from ckpttool.formats.detect import require_content
 from ckpttool.formats.source import Source
 
@@ -34,8 +34,7 @@ def is_index(source: Source) -> bool:
 def read_index(source: Source) -> Index:
     require_content(source)
     try:
-        require_at_most(source.size, limits.HEADER_BYTES, "bytes")
-        document = load_json(source.read(0, source.size))
+        document = read_json(source)
         metadata = {key: value for key, value in (document.get("metadata") or {}).items() if isinstance(value, str)}
         index = Index({name: str(shard) for name, shard in document["weight_map"].items()}, metadata)
         require_tensor_names(index.shard_of)

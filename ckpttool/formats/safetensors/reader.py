@@ -103,7 +103,7 @@ def _described(path: Path, document: Any, tensors: dict[str, Tensor]) -> Checkpo
         options=dict(**decoded("options")),
         loss_history=_loss_history(tensors),
         previews=decoded("previews"),
-        extras=dict(decoded("extras")),
+        extras={**decoded("extras")},
     )
 
 

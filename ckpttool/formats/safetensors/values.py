@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ckpttool import limits
-from ckpttool.formats.bounds import Allowance, require_shape
+from ckpttool.formats.bounds import Allowance, KeyCheck, require_shape
 from ckpttool.formats.dtypes import plain_dtype
 from ckpttool.tensor import Array, Tensor
 
@@ -56,6 +56,7 @@ class Decoder:
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         self.tensors = tensors
         self.text = Allowance(limits.OPTION_VALUES + limits.EXTRA_VALUES, "bytes in arrays of text")
+        self.key = KeyCheck()
 
     def decode(self, plain: Any, hint: Any) -> Any:
         match hint:
@@ -66,7 +67,7 @@ class Decoder:
             case "float":
                 return float(plain)
             case "complex":
-                return complex(plain)
+                return np.complex128(complex(plain))
             case "bytes":
                 return bytes.fromhex(plain)
             case {"scalar": dtype}:
@@ -75,11 +76,12 @@ class Decoder:
                 require_shape(shape)
                 return Tensor.of(self._array(self.decode(plain, hint.get("of")), dtype).reshape(shape))
             case {"pairs": True}:
-                return dict(self.decode(plain, hint.get("of")))
+                return {self.key(key): item for key, item in self.decode(plain, hint.get("of"))}
             case {"dict": hints}:
                 return {key: self.decode(item, hints.get(key)) for key, item in plain.items()}
             case {"sequence": kind, "items": hints}:
-                return _SEQUENCES[kind](self.decode(*pair) for pair in zip(plain, hints, strict=True))
+                items = (self.decode(*pair) for pair in zip(plain, hints, strict=True))
+                return _SEQUENCES[kind](map(self.key, items) if kind == "set" else items)
         raise ValueError(f"unknown type hint {hint!r}")
 
     def _array(self, items: list[Any], code: str) -> Array:

@@ -2,7 +2,9 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import xxhash
@@ -17,6 +19,7 @@ from ckpttool.formats.sink import Sink
 from ckpttool.tensor import Tensor, raw_bytes
 
 _PLACEHOLDER_DIGEST = xxhash.xxh3_64_hexdigest(b"")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -105,9 +108,9 @@ def _named_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
             name = layout.tensor_name(part.name, key, has_one_namespace=is_flat)
             if name in tensors or name == layout.METADATA or name.startswith(layout.OWN):
                 raise _unfit(f"the name {name!r} is reserved or stands twice")
-            if any("\ud800" <= char <= "\udfff" for char in name):
-                raise _unfit(f"the name {name!r} is not valid Unicode")
             tensors[name] = tensor
+    for text in filter(_SURROGATE.search, chain(tensors, *checkpoint.metadata.items())):
+        raise _unfit(f"{text!r} is not valid Unicode")
     history = checkpoint.loss_history
     if len(history):
         tensors[layout.LOSS_HISTORY] = Tensor.of(history.values)

@@ -24,10 +24,16 @@ _DTYPES = {
     **{1: "float32", 2: "float64", 3: "int32", 4: "uint8", 5: "int16", 6: "int8", 8: "complex64", 9: "int64"},
     **{10: "bool", 11: "int8", 12: "uint8", 13: "int32", 14: "bfloat16", 15: "int16", 16: "uint16", 17: "uint16"},
     **{19: "float16", 22: "uint32", 23: "uint64", 24: "float8_e5m2", 25: "float8_e4m3fn"},
+    **{26: "float8_e4m3fnuz", 28: "float8_e5m2fnuz"},
 }
-_OTHER_TYPES = {7: "string", 18: "complex128", 20: "resource", 21: "variant"}
-# Field numbers of BundleHeaderProto and BundleEntryProto.
-_SHARD_COUNT, _IS_BIG_ENDIAN = 1, 2
+_OTHER_TYPES = {
+    **{7: "string", 18: "complex128", 20: "resource", 21: "variant", 27: "float8_e4m3b11fnuz"},
+    **{29: "int4", 30: "uint4", 31: "int2", 32: "uint2", 33: "float4_e2m1fn"},
+}
+_BUNDLE_VERSION = 1
+# Field numbers of BundleHeaderProto, VersionDef and BundleEntryProto.
+_SHARD_COUNT, _IS_BIG_ENDIAN, _VERSIONS = 1, 2, 3
+_OLDEST_READER = 2
 _DTYPE, _SHAPE, _SHARD, _OFFSET, _SIZE, _CRC, _SLICES = range(1, 8)
 
 
@@ -50,6 +56,8 @@ class _Bundle:
         header = Message(self.entries.pop(b""), self.fields)
         if header.number(_IS_BIG_ENDIAN):
             raise InputError(f"{index.path}: a big-endian machine wrote it. Save it again on a little-endian one.")
+        if header.message(_VERSIONS).number(_OLDEST_READER) > _BUNDLE_VERSION:
+            raise InputError(f"{index.path}: it has a later version of TensorFlow's format. Upgrade ckpt.")
         require_at_most(count := header.number(_SHARD_COUNT), limits.SHARDS, "shards")
         paths = [prefix.with_name(f"{prefix.name}.data-{number:05}-of-{count:05}") for number in range(count)]
         self.shards = require_shards(paths, index.path)
@@ -115,9 +123,11 @@ class _Bundle:
             pieces.append((tuple(slice(*span) for span in spans), tensor))
 
         def join() -> Array:
-            whole = np.zeros(shape, dtype)
+            whole, is_filled = np.empty(shape, dtype), np.zeros(shape, bool)
             for place, tensor in pieces:
-                whole[place] = tensor.read()
+                whole[place], is_filled[place] = tensor.read(), True
+            if not is_filled.all():
+                raise DamageError(self.index.path, "malformed", f"the slices of {name} overlap")
             return whole
 
         joined = Tensor.deferred(dtype, shape, join)

@@ -9,7 +9,7 @@ from ckpttool.formats.tensorflow.wire import take, varint
 
 _MAGIC = bytes.fromhex("57fb808b247547db")
 _FOOTER_BYTES = 48
-_SNAPPY = 1
+_PLAIN, _SNAPPY = 0, 1
 
 
 def is_table(source: Source) -> bool:
@@ -46,6 +46,8 @@ def _block(data: bytes, place: bytes, nbytes: Allowance) -> bytes:
     block, end = take(data, offset, varint(place, position)[0] + 1)
     if masked(extend_crc(0, block)) != int.from_bytes(data[end : end + 4], "little"):
         raise ValueError("a block differs from its checksum")
+    if block[-1] not in (_PLAIN, _SNAPPY):
+        raise ValueError("a block is compressed in an unknown way")
     nbytes.spend(max(len(block), varint(block, 0)[0] if block[-1] == _SNAPPY else 0))
     return expand_snappy(block[:-1]) if block[-1] == _SNAPPY else block[:-1]
 

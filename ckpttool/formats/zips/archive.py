@@ -51,7 +51,9 @@ class Archive:
 
     def _steps(self, name: str) -> tuple[str, ...]:
         path = PureWindowsPath(name)  # PowerShell writes backslashes
-        if path.root or ".." in path.parts or not 0 < len(path.parts) <= limits.NESTING:
+        # On Windows, joining a step such as C:x to a path leaves that path.
+        leaves = any(step == ".." or PureWindowsPath(step).anchor for step in path.parts)
+        if leaves or not 0 < len(path.parts) <= limits.NESTING:
             cause = f"the name {name!r} leads outside the zip, or past the limit of {limits.NESTING} folders into it"
             raise DamageError(self.source.path, "malformed", cause, "Zip the model folder again.")
         return path.parts

@@ -1,0 +1,47 @@
+"""Small valid inputs, from which the fuzzer starts."""
+
+import pickle
+import tempfile
+from collections import OrderedDict
+from collections.abc import Iterator
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from tests.data.facesets import face_jpeg, pak_of, plain_jpeg
+from tests.paths import FOLDERS
+
+_PIXELS = np.zeros((8, 8, 3), np.uint8)
+_MASK = cv2.imencode(".png", _PIXELS[..., 0])[1]
+_POLYGONS = {"polys": [{"type": 1, "pts": np.float32([[0, 0], [5, 0], [5, 5]])}]}
+
+
+def pickles() -> Iterator[bytes]:
+    weights = OrderedDict(w=np.ones((2, 3), ">f4").T, b=np.ones(260, "f4"), iters=np.int64(3))
+    rows = [[0.5, 1.5], [2.5, 3.5], *[[np.float32(1), np.float32(2)]] * 3, [4.5], np.ones(2)]
+    options = {"a": np.int32(1), "b": (None, True, 2**70), "c": {"d"}, "e": {1: b"f"}, "g": np.array(["h"])}
+    state = {"iter": 7, "options": options, "loss_history": rows, "sample_for_preview": [np.ones(2)], "row": rows[1]}
+    for protocol in range(2, 6):
+        yield from (pickle.dumps(state, protocol), pickle.dumps(weights, protocol))
+    yield pickle.dumps(1) + pickle.dumps({"w": np.ones(1)})
+
+
+def jpegs() -> Iterator[bytes]:
+    yield face_jpeg(_PIXELS)
+    yield face_jpeg(_PIXELS, xseg_mask=_MASK, seg_ie_polys=_POLYGONS, eyebrows_expand_mod=1.5)
+
+
+def paks() -> Iterator[bytes]:
+    picture = plain_jpeg(_PIXELS)
+    with tempfile.TemporaryDirectory() as folder:
+        for more in ({}, {"xseg_mask_compressed": _MASK, "seg_ie_polys": _POLYGONS}):
+            yield pak_of(Path(folder), picture, picture, shape=_PIXELS.shape, **more).read_bytes()
+
+
+def summaries() -> Iterator[bytes]:
+    yield from (path.read_bytes() for path in sorted(FOLDERS.glob("*/*_summary.txt")))
+    yield b"== Current iteration: 3 ==\r\n==-- Model Options --==\r\n== a: [1, (2.5, {'b': None})] =="
+
+
+SEEDS = {"pickle": pickles, "jpeg": jpegs, "pak": paks, "summary": summaries}

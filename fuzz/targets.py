@@ -1,0 +1,78 @@
+"""What is done with each input. Any error but an `InputError` is a finding."""
+
+import io
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from ckpttool import Checkpoint, InputError
+from ckpttool.data.faceset import open_faceset
+from ckpttool.formats import data_dat, leras, summary
+from ckpttool.formats.pickles.reader import salvage_dict
+from ckpttool.formats.safetensors import write_safetensors
+from ckpttool.formats.source import Source
+
+
+class _Sink(io.BytesIO):
+    def reserve_head(self, length: int) -> None:
+        pass
+
+    write_head = io.BytesIO.write
+
+
+def pickle_index(path: Path) -> None:
+    """As a weight file and as a data.dat. What was read must be written, and then be read again."""
+    source, copy = Source.at(path), path.with_name("copy")
+    with suppress(InputError):
+        salvage_dict(source, tables=["loss_history"])
+        leras.salvage_tensors(source)
+    with suppress(InputError):
+        part = leras.read_part(source, "part")
+        leras.write_part(part.tensors, _Sink())
+        write_safetensors(Checkpoint({"part": part}), _Sink())
+    state = data_dat.read_state(source)
+    with copy.open("wb") as sink:
+        data_dat.write_state(state, sink)
+    try:
+        again = data_dat.read_state(Source.at(copy))
+    except InputError as error:
+        raise AssertionError("what was written cannot be read") from error
+    assert again.loss_history.values.tobytes() == state.loss_history.values.tobytes()
+    summary.write_summary(state, "name", _Sink())
+    write_safetensors(state, _Sink())
+
+
+def faces(path: Path) -> None:
+    faceset = open_faceset(path.parent)
+    assert sum(map(len, faceset.yaw_groups)) == len(faceset)
+    for face in faceset.faces:
+        face.picture()
+        face.xseg_mask()
+
+
+def summary_text(path: Path) -> None:
+    """`repair` makes a data.dat and a new summary of what was read."""
+    found = summary.read_summary(Source.at(path))
+    checkpoint = Checkpoint({}, iteration=found.iteration, options=found.options)
+    data_dat.write_state(checkpoint, _Sink())
+    with path.open("wb") as sink:
+        summary.write_summary(checkpoint, "name", sink)
+    assert summary.read_summary(Source.at(path)).iteration == data_dat.stored_iteration(checkpoint)
+
+
+TARGETS: dict[str, tuple[str, Callable[[Path], None]]] = {
+    "pickle": ("data.dat", pickle_index),
+    "jpeg": ("face.jpg", faces),
+    "pak": ("faceset.pak", faces),
+    "summary": ("summary.txt", summary_text),
+}
+
+
+def attempt(target: str, data: bytes, folder: Path) -> bool:
+    """Whether the input was accepted."""
+    name, use = TARGETS[target]
+    (folder / name).write_bytes(data)
+    with suppress(InputError):
+        use(folder / name)
+        return True
+    return False

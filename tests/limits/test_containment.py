@@ -1,0 +1,63 @@
+"""A name from a file reads and writes nothing outside its folder. Zips and indexes are in tests/formats."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from ckpttool import open_checkpoint, save_checkpoint
+from tests.helpers import tree
+from tests.limits import files
+from tests.limits.running import run
+
+WAYS_OUT = ["../../victim", "/../../victim", "_ckpt/../../../victim", "_ckpt/{outside}/victim"]
+
+
+@pytest.fixture
+def inner(copy_of, tmp_path):
+    """A model two folders below a file that must stay as it is."""
+    (tmp_path / "victim").write_text("mine")
+    return copy_of("saehd-liae-ud", "a/model")
+
+
+def outside(model):
+    top = model.parents[1]
+    return {path: content for path, content in tree(top).items() if not (top / path).is_relative_to(model)}
+
+
+@pytest.mark.parametrize("field", ["name", "family", "part"])
+@pytest.mark.parametrize("way", ["../victim", "x/../../victim", "{outside}/victim"])
+def test_the_names_in_a_safetensors_file(ckpt, model, tmp_path, field, way):
+    checkpoint, name = open_checkpoint(model), way.format(outside=tmp_path)
+    if field == "part":
+        checkpoint = checkpoint.with_parts(
+            [*checkpoint.parts.values(), replace(checkpoint.parts["encoder"], name=name)]
+        )
+    else:
+        checkpoint = replace(checkpoint, **{field: name})
+    save_checkpoint(checkpoint, tmp_path / "m.safetensors")
+    before = tree(tmp_path)
+    ckpt("convert", tmp_path / "m.safetensors", tmp_path / "out", code=2)
+    assert tree(tmp_path) == before
+
+
+@pytest.mark.parametrize("way", WAYS_OUT)
+@pytest.mark.parametrize("field", ["before", "stem", "adds", "drops"])
+def test_the_names_in_a_manifest(inner, tmp_path, field, way):
+    name = way.format(outside=tmp_path)
+    manifest = {"version": 1, "stem": "tiny_SAEHD", "files": {}, "before": {}, "adds": {}, "drops": []}
+    manifest[field] = {"before": {name: None}, "stem": name, "adds": {name: "keeping"}, "drops": [name]}[field]
+    (inner / "tiny_SAEHD_ckpt" / "keeping").mkdir(parents=True)
+    (inner / "tiny_SAEHD_ckpt" / "commit.json").write_text(json.dumps(manifest))
+    before = outside(inner)
+    code, _, error = run("edit", inner, "--iteration", 5)
+    assert code == (0 if field == "drops" else 2), error  # an id that no entry has drops nothing
+    assert outside(inner) == before
+
+
+def test_a_tensorflow_pointer_looks_only_beside_itself(ckpt, tmp_path):
+    files.tensorflow(tmp_path, {b"w": files.bundle_entry([1], b"x")}, data=b"x")
+    (tmp_path / "run").mkdir()
+    for name in ("../m", tmp_path / "m"):
+        (tmp_path / "run" / "checkpoint").write_text(f'model_checkpoint_path: "{name}"\n')
+        assert "names m, which is not in this folder" in ckpt("inspect", tmp_path / "run", code=2).err
