@@ -43,10 +43,12 @@ def _do_without_network(mending: Mending, model: Family, name: str) -> None:
 
 
 def _whole_tensors(mending: Mending, name: str) -> dict[str, Tensor]:
-    if mending.broken[name] == "shape-mismatch":  # another model's
+    findings = [finding for finding in mending.live.findings if finding.part == name]
+    codes = {mending.broken[name], *(finding.code for finding in findings)}
+    if mending.broken[name] == "shape-mismatch" or codes >= {"missing-tensor", "unknown-tensor"}:  # another model's
         return {}
     if part := mending.model.parts.get(name):
-        spoilt = {finding.damage.tensor for finding in mending.live.findings if finding.part == name}
+        spoilt = {finding.damage.tensor for finding in findings}
         return {key: tensor for key, tensor in part.tensors.items() if key not in spoilt}
     paths = (mending.location.part_path(name), mending.temporaries.get(name))
     tensors = next((salvage_tensors(Source.at(path)) for path in paths if path and path.is_file()), {})

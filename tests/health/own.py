@@ -6,7 +6,7 @@ from ckpttool import Family, Objective, nn
 class Net(nn.Module):
     def __init__(self):
         super().__init__(name="net")
-        self.dense = nn.Dense(4, 4)
+        self.dense = nn.Dense(64, 64)
 
     def forward(self, x):
         return self.dense(x)
@@ -14,7 +14,7 @@ class Net(nn.Module):
 
 class Own(Family):
     def build(self):
-        self.inputs = {"x": (4,)}
+        self.inputs = {"x": (64,)}
         self.net = self.add(Net())
         self.add_phase(self.add_optimizer("net_opt", self.net, rule="adam"), self.objective)
 

@@ -143,6 +143,13 @@ def test_a_cut_optimizer_keeps_its_whole_tensors(ckpt, model):
         assert exact(value) == exact(original[key] if key in whole else value - value)
 
 
+def test_no_slot_of_another_models_optimizer_is_kept(ckpt, model):
+    shutil.copy(file_of(FOLDERS / "saehd-df-gan", "src_dst_opt"), model)
+    [step] = repaired(ckpt, model)["steps"]
+    assert step["message"] == "Start src_dst_opt afresh"
+    assert not any(value.any() for value in unpickle(file_of(model, "src_dst_opt")).values())
+
+
 def test_only_the_non_finite_slots_are_reset(ckpt, model):
     path, key = file_of(model, "src_dst_opt"), "ms_decoder/upscale0/conv1/weight_0:0"
     expected = unpickle(path)
