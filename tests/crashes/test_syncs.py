@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ckpttool import DamageError, store
+from ckpttool import CkptError, store
 from tests.crashes.commands import CASES
 from tests.crashes.overtaken import prove_recovery_when_overtaken
 from tests.crashes.proof import Proof
@@ -46,6 +46,6 @@ def test_a_crash_while_an_overtaken_save_is_set_aside_loses_nothing(tmp_path):
 
 @pytest.mark.parametrize("line", SYNCS)
 def test_the_proof_fails_without_this_sync(tmp_path_factory, line):
-    with pytest.raises((AssertionError, DamageError)):
+    with pytest.raises((AssertionError, CkptError)):
         for proof in PROOFS:
             proof(tmp_path_factory.mktemp("proof"), lambda: calling_line() == line)
