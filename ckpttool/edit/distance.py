@@ -8,6 +8,9 @@ import numpy as np
 from ckpttool.edit.pairing import in_step, wide_type
 from ckpttool.tensor import Array, DType, Tensor
 
+# OpenBLAS gives a product of over 10,000 values to threads that spin, which is many times slower beside a training run.
+_ROW = 8192
+
 
 @dataclass(frozen=True)
 class Distance:
@@ -76,4 +79,6 @@ def _of_blocks(a: Array, b: Array, wide: DType) -> Distance:
 
 
 def _dot(x: Array, y: Array) -> float:
-    return float(np.vdot(x, y).real)
+    whole = x.size - x.size % _ROW
+    rows = x[:whole].conj().reshape(-1, 1, _ROW) @ y[:whole].reshape(-1, _ROW, 1)
+    return float((rows.sum() + np.vdot(x[whole:], y[whole:])).real)
