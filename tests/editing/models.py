@@ -2,6 +2,8 @@
 
 import glob
 from dataclasses import replace
+from functools import cache
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
@@ -11,7 +13,13 @@ from tests.helpers import TINY, exact, unpickle
 DF_GAN = {"archi": "df", "gan_power": 0.1, "true_face_power": 0.01}
 
 
-def trained(path, seed, family="saehd", iteration=20, **options):
+@cache
+def _fresh(**options):
+    with TemporaryDirectory() as folder:
+        return init("saehd", folder, name="tiny", options=TINY | options)
+
+
+def trained(path, seed, iteration=20, **options):
     """As if trained: weights, slots and averages are all random, and the slots positive."""
     rng = np.random.default_rng(seed)
 
@@ -19,9 +27,8 @@ def trained(path, seed, family="saehd", iteration=20, **options):
         values = rng.uniform(0.001, 0.02, tensor.shape) if tensor.is_float else iteration
         return Tensor.of(np.asarray(values, tensor.dtype))
 
-    fresh = path.with_name(f"{path.name}-fresh")
-    model = init(family, fresh, name="tiny", options=TINY | options, seed=seed).map(random)
-    save_checkpoint(replace(model, iteration=iteration, previews=[[np.ones((1, 2), "f4")]]), path)
+    model = _fresh(**options).map(random)
+    save_checkpoint(replace(model, seed=seed, iteration=iteration, previews=[[np.ones((1, 2), "f4")]]), path)
     return path
 
 
