@@ -61,6 +61,7 @@ def edit(
     if edits == Edits():
         raise InputError(f"{path}: no edit was asked for. `ckpt edit --help` lists them.")
 
+    writing_result: AbstractContextManager[Writer]
     if output is None:
         refuse_entry(Path(path))
         origin, stored = find(Path(path), model), None

@@ -22,7 +22,7 @@ def find_source(path: AnyPath, model: str | None = None, find_plain: Finder = fi
 
 def find_sources(paths: Sequence[AnyPath], model: str | Sequence[str] | None) -> list[Location]:
     """`model` is one name for all the paths, or one for each."""
-    models: list[str | None] = [model] if isinstance(model, str) else [*(model or [None])]
+    models: list[str | None] = [model] if isinstance(model, str) else list(model) if model else [None]
     if len(models) not in (1, len(paths)):
         raise InputError(f"There are {len(paths)} paths, but {len(models)} names. Give --model once, or once for each.")
     return list(map(find_source, paths, models * len(paths)))
