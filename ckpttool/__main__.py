@@ -1,3 +1,3 @@
-from ckpttool.cli import main
+from ckpttool.cli import run
 
-main(prog_name="ckpt")
+run()

@@ -1,6 +1,7 @@
 """TensorFlow, imported on first use. That takes seconds, which most commands never pay."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -25,7 +26,7 @@ def prepare_environment() -> None:
 @cache
 def load_tensorflow() -> Any:
     prepare_environment()
-    with _start_up_noise_dropped():
+    with _start_up_noise_dropped(), _keras_put_off():
         import tensorflow
 
         tensorflow.config.list_physical_devices()  # probes the drivers, which complain too
@@ -61,3 +62,15 @@ def _start_up_noise_dropped() -> Iterator[None]:
         os.dup2(stderr, 2)
         os.close(stderr)
         os.close(nowhere)
+
+
+@contextmanager
+def _keras_put_off() -> Iterator[None]:
+    """TensorFlow imports this if it can, which takes longer than all the rest. `tf.keras` still loads on first use."""
+    name = "keras.src.optimizers"
+    sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if sys.modules[name] is None:
+            del sys.modules[name]

@@ -1,3 +1,4 @@
+import gc
 import shutil
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+gc.set_threshold(100_000)  # as the command does
 
 
 @pytest.fixture

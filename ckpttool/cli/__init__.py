@@ -1,26 +1,62 @@
 """The `ckpt` command. Each subcommand is a module in `commands`, and what they show is in `views`."""
 
+import atexit
+import gc
 import importlib
-import pkgutil
 
 import click
 
 from ckpttool import __version__
-from ckpttool.cli import commands
-from ckpttool.cli.command import debug_option
+from ckpttool.cli.debug import debug_option
+from ckpttool.errors import suggest
+
+# The summaries stand here, so that `ckpt --help` imports no command.
+_SECTIONS = {
+    "The main job": {
+        "inspect": "Show what a model or a tensor file holds.",
+        "convert": "Convert to safetensors, or back to DeepFaceLab's files.",
+        "resume-train": "Train a model on from exactly where it stopped.",
+        "init": "Make a fresh model.",
+        "demo": "Run the main commands on a tiny model.",
+        "devices": "List what TensorFlow can train on.",
+    },
+    "Keeping a model safe": {
+        "verify": "Read everything, and name all damage.",
+        "repair": "Get back as much of a damaged model as there is.",
+        "snapshot": "Keep a verified copy in the model's history.",
+        "log": "List snapshots, kept saves and autobackups.",
+        "restore": "Go back to an entry of the history.",
+        "prune": "Thin out the history.",
+        "watch": "Guard a model while DeepFaceLab trains it.",
+    },
+    "Working on a model": {
+        "diff": "Show how two models differ.",
+        "edit": "Change options, names or whole parts.",
+        "average": "Average the weights of several models.",
+        "report": "Write one HTML page about a model.",
+    },
+}
 
 
 class _Commands(click.Group):
     """Imports only the command that runs."""
 
     def list_commands(self, context: click.Context) -> list[str]:
-        return [module.name.replace("_", "-") for module in pkgutil.iter_modules(commands.__path__)]
+        return [name for section in _SECTIONS.values() for name in section]
 
     def get_command(self, context: click.Context, name: str) -> click.Command | None:
-        if name not in self.list_commands(context):
+        if name in (names := self.list_commands(context)):
+            command: click.Command = importlib.import_module(f"{__name__}.commands.{name.replace('-', '_')}").command
+            return command
+        if context.resilient_parsing or name.startswith("-"):
             return None
-        command: click.Command = importlib.import_module(f"{commands.__name__}.{name.replace('-', '_')}").command
-        return command
+        context.fail(f"There is no command {name!r}. {suggest(name, names)}")
+
+    def format_commands(self, context: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.list_commands(context)))
+        for title, summaries in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(width), summary) for name, summary in summaries.items()])
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -28,3 +64,10 @@ class _Commands(click.Group):
 @debug_option
 def main() -> None:
     """Inspect, convert and resume-train model checkpoints. To see it work, run `ckpt demo`."""
+
+
+def run() -> None:
+    # Imports and graph building make many objects and little garbage. Searching them takes a tenth of a short command.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+    main(prog_name="ckpt")

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from ckpttool.cli import terminal
+from ckpttool.cli.debug import debug_option
 from ckpttool.cli.signals import Stopped, on_stop_signal, stop_now
 from ckpttool.errors import CkptError, InputError
 from ckpttool.seeding import SEED_LIMIT
@@ -15,10 +16,6 @@ REFUSED, FAILED = 2, 3
 PATH = click.Path(path_type=Path, readable=False)
 
 
-def _note_debug(context: click.Context, _parameter: click.Parameter, is_on: bool) -> None:
-    context.meta["debug"] = is_on or context.meta.get("debug", False)
-
-
 def _settings(_context: click.Context, _parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
     for pair in pairs:
         if "=" not in pair:
@@ -26,9 +23,7 @@ def _settings(_context: click.Context, _parameter: click.Parameter, pairs: tuple
     return {key.strip(): value.strip() for key, _, value in (pair.partition("=") for pair in pairs)}
 
 
-debug_option = click.option(
-    "--debug", is_flag=True, expose_value=False, callback=_note_debug, help="Show a traceback with an error."
-)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON document.")
 model_option = click.option("--model", metavar="NAME", help="One of several models in a folder: name or name_FAMILY.")
 models_option = click.option(
     "--model", metavar="NAME", multiple=True, help="One of several models in a folder. Once, or once for each path."

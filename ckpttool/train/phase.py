@@ -115,10 +115,10 @@ class PhaseRunner:
         apply(replica_mean(gradients), iteration)
 
     def _update_on_host(self, gradients: Gradients, iteration: Value) -> None:
-        strategy = self._setup.placement.strategy
-        [first, *_] = strategy.experimental_local_results(strategy.run(replica_mean, (gradients,)))
+        placement = self._setup.placement
+        mean = placement.first(placement.replicated(replica_mean)(gradients))
         with tf.device(HOST):
-            self._apply(first, iteration)
+            self._apply(mean, iteration)
 
     def _apply(self, gradients: Gradients, iteration: Value) -> None:
         random = self._setup.randomness(derive(self._setup.seed, "update", self._number), iteration)

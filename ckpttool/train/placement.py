@@ -61,7 +61,12 @@ class Placement:
 
     def mean(self, per_replica: Mapping[str, Value]) -> dict[str, float]:
         """Of scalars, over the replicas of all machines."""
-        return {name: float(value) for name, value in self._mean(dict(per_replica)).items()}
+        means = self.first(self._mean(per_replica)) if self.replicas > 1 else per_replica
+        return {name: float(value) for name, value in means.items()}
+
+    def first(self, per_replica: Any) -> Any:
+        """What this machine's first replica holds."""
+        return self.strategy.experimental_local_results(per_replica)[0]
 
     def gather(self, number: int) -> Array:
         """What each machine passed. All must call it."""
@@ -90,7 +95,7 @@ class Placement:
 
     @cached_property
     def _mean(self) -> Any:
-        return tf.function(lambda values: self.strategy.reduce("MEAN", values, axis=None), autograph=False)
+        return self.replicated(replica_mean)
 
     @cached_property
     def _gather(self) -> Any:
@@ -112,5 +117,8 @@ def replica_number() -> Value:
 def replica_mean(values: Mapping[str, Value]) -> dict[str, Value]:
     """On a replica: each value's mean over all of them. None stays None."""
     context = tf.distribute.get_replica_context()
-    present = {name: value for name, value in values.items() if value is not None}
-    return {**values, **(context.all_reduce("MEAN", present) if context.num_replicas_in_sync > 1 and present else {})}
+    if context.num_replicas_in_sync == 1:
+        return dict(values)
+    # All-reduce needs to know each value's device, which a graph's arguments lack.
+    present = {name: tf.identity(value) for name, value in values.items() if value is not None}
+    return {**values, **(context.all_reduce("MEAN", present) if present else {})}
