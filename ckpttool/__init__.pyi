@@ -14,6 +14,7 @@ from .jobs.averaging import average as average
 from .jobs.comparison import diff as diff
 from .jobs.conversion import convert as convert
 from .jobs.creation import init as init
+from .jobs.editing import edit as edit
 from .jobs.inspection import inspect as inspect
 from .jobs.opening import load_model as load_model
 from .jobs.opening import open_checkpoint as open_checkpoint

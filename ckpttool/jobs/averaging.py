@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ckpttool.edit.mean import Term, checked_weights, is_averaged, mean, newest
+from ckpttool.arithmetic.mean import Term, checked_weights, is_averaged, mean, newest
 from ckpttool.errors import InputError
 from ckpttool.health.findings import structural_findings
 from ckpttool.jobs.opening import find_sources

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ckpttool.edit.difference import Difference, difference
+from ckpttool.arithmetic.difference import Difference, difference
 from ckpttool.jobs.opening import find_sources
 from ckpttool.jobs.progress import OnProgress, counted_together
 from ckpttool.store.access import AnyPath

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ckpttool.arithmetic.cast import Cast
 from ckpttool.checkpoint import Checkpoint, Omitted
-from ckpttool.edit.cast import Cast
 from ckpttool.errors import InputError
 from ckpttool.formats.detect import Format
 from ckpttool.formats.dtypes import resolve_dtype

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ckpttool.arithmetic.difference import Pair, differing_options
 from ckpttool.checkpoint import Checkpoint
-from ckpttool.edit.difference import Pair, differing_options
 from ckpttool.errors import InputError
 from ckpttool.families.registry import AnyFamily
 from ckpttool.jobs.edits import Edits

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from ckpttool.arithmetic.agreement import first_of, unlike_options, unlike_tensors
+from ckpttool.arithmetic.cast import Cast
+from ckpttool.arithmetic.pairing import plain_keys
 from ckpttool.checkpoint import Checkpoint, Part
-from ckpttool.edit.agreement import first_of, unlike_options, unlike_tensors
-from ckpttool.edit.cast import Cast
-from ckpttool.edit.pairing import plain_keys
 from ckpttool.errors import InputError, suggest
 from ckpttool.jobs.slots import Slot, rule_name, slots_of, starting_value
 from ckpttool.optim.keys import EMA

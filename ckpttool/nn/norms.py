@@ -13,8 +13,6 @@ from ckpttool.nn.layer import Layer, LayerOptions
 from ckpttool.nn.module import Module
 from ckpttool.nn.weight import Weight
 
-_PIXEL_AXES = (1, 2)
-
 
 class BatchNorm2D(Layer):
     """weight · (x − mean) / √(variance + eps) + bias, for any rank from 2.
@@ -99,10 +97,10 @@ class FRNorm2D(Layer):
 
     def forward(self, x: Value) -> Value:
         values = _float32(x)
-        mean_square = tf.reduce_mean(tf.square(values), _PIXEL_AXES, keepdims=True)
+        mean_square = _pixel_mean(tf.square(values))
         # Joining the small factors first saves a pass over the image.
         gain = _read(self.weight) * tf.math.rsqrt(mean_square + tf.abs(_read(self.eps)))
-        return tf.cast(values * gain + _read(self.bias), x.dtype)
+        return tf.cast(values * _along_row(gain, values) + _along_row(_read(self.bias), values), x.dtype)
 
 
 class DenseNorm(Module):
@@ -118,10 +116,21 @@ class DenseNorm(Module):
 
 def _standardized(images: Value) -> Value:
     values = _float32(images)
-    mean, variance = tf.nn.moments(values, _PIXEL_AXES, keepdims=True)
+    mean = _pixel_mean(values)
+    variance = _pixel_mean(tf.square(values - mean))
     # The root has no slope at 0, so without the floor one flat channel would turn every gradient into NaN.
     deviation = tf.sqrt(tf.maximum(variance, 1e-24))
     return tf.cast((values - mean) / (deviation + 1e-5), images.dtype)
+
+
+def _pixel_mean(images: Value) -> Value:
+    """Columns first. TensorFlow would add all the pixels one after another, and lose three digits of a large picture."""
+    return tf.reduce_mean(tf.reduce_mean(images, 1, keepdims=True), 2, keepdims=True)
+
+
+def _along_row(channels: Value, images: Value) -> Value:
+    """Repeated for each pixel of a row, so that the gradient too is summed in two stages."""
+    return channels + tf.zeros(tf.shape(images)[2:])
 
 
 def _read(weight: Weight) -> Value:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from ckpttool import seeding
+from ckpttool.arithmetic.cast import Cast
 from ckpttool.checkpoint import Checkpoint, Part, Role
-from ckpttool.edit.cast import Cast
 from ckpttool.errors import InputError, concerning
 from ckpttool.formats.dtypes import resolve_dtype
 from ckpttool.nn.weight import Weight

@@ -45,7 +45,8 @@ class Trainer:
         return {str(number): phase.scale.stored() for number, phase in enumerate(self._phases) if phase.scale}
 
     def step(self, batch: Batch, iteration: int) -> StepResult:
-        losses, objectives = {}, {}
+        losses: dict[str, float] = {}
+        objectives = {}
         with self._explaining():
             pieces = self._pieces(batch)
             for phase, runner in zip(self.model.phases, self._phases, strict=True):

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from ckpttool.cli.command import PATH, Command, force_option, models_option
+from ckpttool.cli.command import PATH, Command, force_option, json_option, models_option
 from ckpttool.cli.terminal import print_json
 from ckpttool.cli.views.editing import average_document, print_average
 from ckpttool.cli.views.progress import byte_progress
@@ -25,7 +25,7 @@ def _numbers(_context: click.Context, _parameter: click.Parameter, given: str | 
 @click.option("--weights", metavar="1,2,...", callback=_numbers, help="One for each input.  [default: all alike]")
 @models_option
 @force_option
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+@json_option
 def command(paths: tuple[Path, ...], as_json: bool, **choices: Any) -> None:
     """Write the weighted mean of several models' weights.
 

@@ -7,7 +7,7 @@ from typing import Any
 import click
 from rich.filesize import decimal
 
-from ckpttool.cli.command import PATH, Command, force_option, model_option
+from ckpttool.cli.command import PATH, Command, force_option, json_option, model_option
 from ckpttool.cli.terminal import print_json, say
 from ckpttool.cli.views.document import conversion_document
 from ckpttool.cli.views.progress import byte_progress
@@ -35,7 +35,7 @@ def _size(_context: click.Context, _parameter: click.Parameter, size: str | None
 )
 @click.option("--max-shard-size", metavar="SIZE", callback=_size, help="Write Hugging Face shards of up to, say, 5GB.")
 @force_option
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+@json_option
 def command(src: Path, dst: Path, no_optimizer: bool, as_json: bool, **choices: Any) -> None:
     """Convert a checkpoint to safetensors or to DeepFaceLab's files.
 

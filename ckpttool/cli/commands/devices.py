@@ -4,13 +4,13 @@ from dataclasses import asdict
 
 import click
 
-from ckpttool.cli.command import Command
+from ckpttool.cli.command import Command, json_option
 from ckpttool.cli.terminal import print_json, say
 from ckpttool.train.devices import devices
 
 
 @click.command("devices", cls=Command)
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+@json_option
 def command(as_json: bool) -> None:
     """List what TensorFlow can train on, and say why a GPU is missing.
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from ckpttool.cli.command import PATH, Command, models_option
+from ckpttool.cli.command import PATH, Command, json_option, models_option
 from ckpttool.cli.terminal import print_json
 from ckpttool.cli.views.difference import difference_document, print_difference
 from ckpttool.cli.views.progress import byte_progress
@@ -16,7 +16,7 @@ from ckpttool.jobs.comparison import diff
 @click.argument("b", type=PATH)
 @models_option
 @click.option("--tensors", is_flag=True, help="List every tensor that differs, not just those that moved most.")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+@json_option
 def command(a: Path, b: Path, model: tuple[str, ...], tensors: bool, as_json: bool) -> None:
     """Show what changed from A to B: options, iteration and tensors.
 

@@ -5,7 +5,16 @@ from typing import Any
 
 import click
 
-from ckpttool.cli.command import PATH, Command, family_option, force_option, model_option, seed_option, set_option
+from ckpttool.cli.command import (
+    PATH,
+    Command,
+    family_option,
+    force_option,
+    json_option,
+    model_option,
+    seed_option,
+    set_option,
+)
 from ckpttool.cli.terminal import print_json
 from ckpttool.cli.views.editing import edit_document, print_edit
 from ckpttool.cli.views.progress import byte_progress
@@ -43,7 +52,7 @@ def _donors(_context: click.Context, _parameter: click.Parameter, pairs: tuple[s
 @click.option("--rename", metavar="NAME", help="Give the model another name. Its history goes along.")
 @click.option("--output", type=PATH, help="Save here, and leave PATH as it is.")
 @force_option
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+@json_option
 def command(path: Path, as_json: bool, **choices: Any) -> None:
     """Change a model without training it.
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from ckpttool.cli.command import PATH, REFUSED, Command, family_option, model_option
+from ckpttool.cli.command import PATH, REFUSED, Command, family_option, json_option, model_option
 from ckpttool.cli.terminal import complain, out, print_json
 from ckpttool.cli.views import details, overview
 from ckpttool.cli.views.document import inspection_document
@@ -22,7 +22,7 @@ from ckpttool.jobs.inspection import inspect, several_models
 @click.option("--stats", is_flag=True, help="Read the tensors: min, max, mean, std, zeros, non-finite values.")
 @click.option("--graph", is_flag=True, help="Rebuild the layers in TensorFlow and show their output shapes.")
 @family_option
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+@json_option
 def command(
     path: Path,
     model: str | None,

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from ckpttool.cli.command import PATH, Command, model_option
+from ckpttool.cli.command import PATH, Command, json_option, model_option
 from ckpttool.cli.terminal import out, print_json, say
 from ckpttool.cli.views.history import amount, entry_document, entry_table
 from ckpttool.jobs.snapshots import history
@@ -13,7 +13,7 @@ from ckpttool.jobs.snapshots import history
 @click.command("log", cls=Command)
 @click.argument("path", type=PATH)
 @model_option
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+@json_option
 def command(path: Path, model: str | None, as_json: bool) -> None:
     """List a model's snapshots, kept saves and autobackups, newest first.
 

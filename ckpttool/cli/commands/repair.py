@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from ckpttool.cli.command import PATH, Command, model_option, set_option
+from ckpttool.cli.command import PATH, Command, json_option, model_option, set_option
 from ckpttool.cli.terminal import print_json
 from ckpttool.cli.views.progress import byte_progress
 from ckpttool.cli.views.repair import print_outcome, print_plan, repair_document
@@ -18,7 +18,7 @@ from ckpttool.jobs.repair import repair
 @model_option
 @click.option("--apply", is_flag=True, help="Carry out the plan, keep the damaged files, and verify the result.")
 @set_option
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+@json_option
 def command(path: Path, model: str | None, apply: bool, options: dict[str, str], as_json: bool) -> None:
     """Show the repair that loses the least training.
 

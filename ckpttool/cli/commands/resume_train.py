@@ -9,7 +9,16 @@ from typing import Any, get_args
 
 import click
 
-from ckpttool.cli.command import PATH, Command, family_option, force_option, model_option, seed_option, set_option
+from ckpttool.cli.command import (
+    PATH,
+    Command,
+    family_option,
+    force_option,
+    json_option,
+    model_option,
+    seed_option,
+    set_option,
+)
 from ckpttool.cli.signals import stop_now
 from ckpttool.cli.terminal import err, print_json, say
 from ckpttool.cli.views.training import TrainingDisplay, format_losses, show_outcome
@@ -65,7 +74,7 @@ def _interval(_context: click.Context, _parameter: click.Parameter, given: str) 
 @click.option("--accumulate", type=click.IntRange(1), default=1, metavar="N", help="Take each batch in N pieces.")
 @click.option("--tensorboard", type=PATH, metavar="DIR", help="Log losses, rates and previews for TensorBoard.")
 @click.option("--dry-run", is_flag=True, help="Report one batch's losses and write a preview; train and save nothing.")
-@click.option("--json", "as_json", is_flag=True, help="Sum up what was done as one JSON document.")
+@json_option
 def command(path: Path, no_shuffle: bool, dry_run: bool, as_json: bool, **choices: Any) -> None:
     """Train a model on from exactly where it stopped.
 

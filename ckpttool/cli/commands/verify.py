@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 from rich.filesize import decimal
 
-from ckpttool.cli.command import PATH, Command, model_option
+from ckpttool.cli.command import PATH, Command, json_option, model_option
 from ckpttool.cli.terminal import print_json, say
 from ckpttool.cli.views.findings import finding_document, print_findings
 from ckpttool.cli.views.progress import byte_progress
@@ -16,7 +16,7 @@ from ckpttool.jobs.verification import verify
 @click.command("verify", cls=Command)
 @click.argument("path", type=PATH)
 @model_option
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+@json_option
 def command(path: Path, model: str | None, as_json: bool) -> None:
     """Read all of a checkpoint and say what is wrong with it.
 

@@ -7,11 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ckpttool.arithmetic.difference import Difference, Pair, TensorDifference, overall
+from ckpttool.arithmetic.distance import Distance
 from ckpttool.cli.terminal import out, say, text
 from ckpttool.cli.views.details import as_sides, print_rows
 from ckpttool.cli.views.document import strict
-from ckpttool.edit.difference import Difference, Pair, TensorDifference, overall
-from ckpttool.edit.distance import Distance
 from ckpttool.tensor import Tensor
 
 _SHOWN_TENSORS = 8

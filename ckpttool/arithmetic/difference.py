@@ -7,9 +7,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from ckpttool.arithmetic.distance import Distance, distance
+from ckpttool.arithmetic.pairing import Member, are_comparable, members
 from ckpttool.checkpoint import Checkpoint, Role
-from ckpttool.edit.distance import Distance, distance
-from ckpttool.edit.pairing import Member, are_comparable, members
 from ckpttool.tensor import Tensor
 
 _THREADS = 2  # as for a scan: more would make a hard disk seek

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ckpttool.edit.pairing import in_step, wide_type
+from ckpttool.arithmetic.pairing import in_step, wide_type
 from ckpttool.tensor import Array, DType, Tensor
 
 # OpenBLAS gives a product of over 10,000 values to threads that spin, which is many times slower beside a training run.

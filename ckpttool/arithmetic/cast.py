@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from ckpttool.arithmetic.pairing import full_key
 from ckpttool.checkpoint import Checkpoint, Part
-from ckpttool.edit.pairing import full_key
 from ckpttool.errors import InputError
 from ckpttool.tensor import Array, DType, Tensor
 

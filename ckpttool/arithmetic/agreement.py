@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from ckpttool.arithmetic.difference import differing_options
+from ckpttool.arithmetic.pairing import are_comparable
 from ckpttool.checkpoint import Checkpoint
-from ckpttool.edit.difference import differing_options
-from ckpttool.edit.pairing import are_comparable
 from ckpttool.tensor import Tensor
 
 _SHOWN = 3
