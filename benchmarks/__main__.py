@@ -25,9 +25,7 @@ BENCHMARKS = {
 names = sys.argv[1:] or BENCHMARKS
 if unknown := set(names) - BENCHMARKS.keys():
     sys.exit(f"There is no benchmark {unknown.pop()}. Choose from: {', '.join(BENCHMARKS)}.")
-print(
-    f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}, TensorFlow {version('tensorflow')}"
-)
+print(platform.machine(), os.cpu_count(), "cores, Python", platform.python_version(), "TF", version("tensorflow"))
 for name in names:
     module, *arguments = BENCHMARKS[name]
     print(f"\n== {name}", flush=True)

@@ -2,7 +2,6 @@
 
 import shutil
 import statistics
-import tempfile
 import time
 from pathlib import Path
 
@@ -39,8 +38,3 @@ def main(folder: Path) -> None:
         ratios.append(ours.seconds / peer)
         print(f"  ckpt init {ours.seconds:6.2f} s {ours.megabytes:6.0f} MB   numpy.linalg.svd {peer:6.2f} s")
     print(f"ckpt takes {statistics.median(ratios):.2f} of svd's time ({min(ratios):.2f} to {max(ratios):.2f})")
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
-        main(Path(temporary) / "model")

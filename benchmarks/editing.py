@@ -1,8 +1,7 @@
-"""`diff` and `average` of two 1 GB models, beside scripts that load both. TMPDIR chooses the disk."""
+"""`diff` and `average` of two 1 GB models, beside scripts that load both."""
 
 import shutil
 import sys
-import tempfile
 from pathlib import Path
 
 from files import MAKE_MODEL
@@ -38,8 +37,3 @@ def main(work: Path) -> None:
         compare(f"diff, {form}", [*EXPECT_EXIT_1, *CKPT, "diff", a, b], script, rounds=5, reset=reset)
         script = {"load both, NumPy, fsync": [*PEERS, "average", a, b, mean]}
         compare(f"average, {form}", [*CKPT, "average", a, b, "--output", mean], script, rounds=5, reset=reset)
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
-        main(Path(temporary))

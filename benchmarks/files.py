@@ -1,13 +1,13 @@
-"""`inspect` and `convert` on a 1 GB model, beside their peers. TMPDIR chooses the disk."""
+"""`inspect` and `convert` on a 1 GB model, beside their peers."""
 
 import shutil
 import sys
-import tempfile
 from pathlib import Path
 
 from measure import CKPT, compare, run
 
 PEERS = (sys.executable, Path(__file__).with_name("peers.py"))
+IMPORTS = {"import click, rich, numpy": [sys.executable, "-c", "import click, rich.console, numpy"]}
 # A fresh model's slots are zeros and its history is empty, which a trained one's are not.
 MAKE_MODEL = """
 import dataclasses, sys, numpy as np, ckpttool
@@ -30,15 +30,10 @@ def main(work: Path) -> None:
         shutil.rmtree(out, ignore_errors=True)
         out.mkdir()
 
-    imports = {"import click, rich, numpy": [sys.executable, "-c", "import click, rich.console, numpy"]}
-    compare("inspect, folder", [*CKPT, "inspect", folder], imports, rounds=15, reset=reset)
-    compare("inspect, safetensors", [*CKPT, "inspect", file], imports, rounds=15, reset=reset)
+    compare("--help", [*CKPT, "--help"], IMPORTS, rounds=15, reset=reset)
+    compare("inspect, folder", [*CKPT, "inspect", folder], IMPORTS, rounds=15, reset=reset)
+    compare("inspect, safetensors", [*CKPT, "inspect", file], IMPORTS, rounds=15, reset=reset)
     script = {"unpickle, save_file, fsync": [*PEERS, "to_safetensors", folder, out / "m.safetensors"]}
     compare("convert to safetensors", [*CKPT, "convert", folder, out / "m.safetensors"], script, rounds=7, reset=reset)
     script = {"load_file, pickle, fsync": [*PEERS, "to_pickles", file, out / "m"]}
     compare("convert to a folder", [*CKPT, "convert", file, out / "m"], script, rounds=7, reset=reset)
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
-        main(Path(temporary))

@@ -2,7 +2,6 @@
 
 import shutil
 import sys
-import tempfile
 from pathlib import Path
 
 from measure import CKPT, compare, run
@@ -35,8 +34,3 @@ def main(work: Path) -> None:
     compare("verify", [*CKPT, "verify", folder], {}, rounds=3, reset=reset)
     compare("convert to safetensors", [*CKPT, "convert", folder, out / "m.safetensors"], {}, rounds=3, reset=reset)
     compare("convert to a folder", [*CKPT, "convert", file, out], {}, rounds=3, reset=reset)
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
-        main(Path(temporary))

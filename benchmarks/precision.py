@@ -1,4 +1,4 @@
-"""The step of the default SAEHD in mixed precision, beside float32. It gains only where the device has a narrow type."""
+"""The step of the default SAEHD in mixed precision, beside float32."""
 
 from pathlib import Path
 

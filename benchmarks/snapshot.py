@@ -1,4 +1,4 @@
-"""`snapshot` and `convert` beside a plain copy with fsync: `snapshot.py [GIGABYTES]`. TMPDIR chooses the disk.
+"""`snapshot` and `convert` beside a plain copy with fsync.
 
 Start-up, which is the time of the same command on a tiny model, is subtracted. It takes three times the size in space.
 """
@@ -7,7 +7,6 @@ import os
 import shutil
 import statistics
 import sys
-import tempfile
 from pathlib import Path
 
 from files import MAKE_MODEL
@@ -35,8 +34,8 @@ def main(work: Path, gigabytes: float = 1) -> None:
     print(f"A SAEHD with 200,000 iterations of history: {(large / 'm.safetensors').stat().st_size / 1e6:,.0f} MB")
     for title, pair in commands(large).items():
         turns = list(zip(pair, commands(tiny)[title], strict=True))
-        rounds = [[net_run(*turn, work) for turn in turns] for _ in range(8 if gigabytes < 5 else 3)]
-        report(title, *zip(*rounds[1:], strict=True))  # the first round only warms up
+        rounds = [[net_run(*turn, work) for turn in turns] for _ in range(5 if gigabytes < 5 else 1)]
+        report(title, *zip(*rounds, strict=True))
     shutil.rmtree(large)
 
 
@@ -67,8 +66,3 @@ def report(title: str, ours: tuple[Run, ...], copies: tuple[Run, ...]) -> None:
         f"  {title:<28}{seconds:6.2f} s {max(each.megabytes for each in ours):6.0f} MB"
         f"  {statistics.median(ratios):.2f} of a copy's {copy_seconds:.2f} s ({min(ratios):.2f} to {max(ratios):.2f})"
     )
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
-        main(Path(temporary), *map(float, sys.argv[1:]))

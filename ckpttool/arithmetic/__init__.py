@@ -1,1 +1,1 @@
-"""Operations from one checkpoint to another."""
+"""Streaming arithmetic on checkpoints: casts, differences and means."""

@@ -50,7 +50,7 @@ class _Commands(click.Group):
             return command
         if context.resilient_parsing or name.startswith("-"):
             return None
-        context.fail(f"There is no command {name!r}. {suggest(name, names)}")
+        raise click.UsageError(f"There is no command {name!r}. {suggest(name, names)}", context)
 
     def format_commands(self, context: click.Context, formatter: click.HelpFormatter) -> None:
         width = max(map(len, self.list_commands(context)))

@@ -124,7 +124,7 @@ def _standardized(images: Value) -> Value:
 
 
 def _pixel_mean(images: Value) -> Value:
-    """Columns first. TensorFlow would add all the pixels one after another, and lose three digits of a large picture."""
+    """Columns first. TensorFlow would add all the pixels one after another, which loses digits in a large picture."""
     return tf.reduce_mean(tf.reduce_mean(images, 1, keepdims=True), 2, keepdims=True)
 
 
