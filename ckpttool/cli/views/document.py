@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ckpttool.checkpoint import Checkpoint, Part, TensorRole
-from ckpttool.health.findings import Finding
+from ckpttool.cli.views.findings import finding_document
 from ckpttool.health.statistics import statistics_of
 from ckpttool.jobs.conversion import Conversion
 from ckpttool.jobs.graph import LayerSummary
@@ -33,7 +33,7 @@ def inspection_document(
         "loss_history": {"rows": len(history), "last": history.values[-1].tolist() if len(history) else None},
         "metadata": checkpoint.metadata,
         "backups": [entry.path for entry in inspection.history],
-        "findings": list(map(_finding, inspection.findings)),
+        "findings": list(map(finding_document, inspection.findings)),
         "parts": [_part(checkpoint, part, pattern, with_statistics) for part in checkpoint.parts.values()],
         "omitted": list(map(asdict, checkpoint.omitted)),
     }
@@ -54,17 +54,6 @@ def conversion_document(done: Conversion) -> Any:
             "kept": done.kept,
         }
     )
-
-
-def _finding(finding: Finding) -> dict[str, Any]:
-    damage = finding.damage
-    return {
-        "severity": finding.severity,
-        "code": damage.code,
-        "file": damage.path,
-        "message": damage.cause,
-        "remedy": damage.remedy,
-    }
 
 
 def _part(checkpoint: Checkpoint, part: Part, pattern: str | None, with_statistics: bool) -> dict[str, Any]:
