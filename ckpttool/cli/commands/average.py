@@ -35,7 +35,7 @@ def command(paths: tuple[Path, ...], as_json: bool, **choices: Any) -> None:
     \b
     Examples:
       ckpt average model model@s4 model@s3 --output smooth
-      ckpt average a.safetensors b.safetensors --weights 3,1 --output mix.safetensors
+      ckpt average first second --weights 3,1 --output mix.safetensors
     """
     with byte_progress("Averaging") as on_progress:
         done = average(paths, on_progress=on_progress, **choices)

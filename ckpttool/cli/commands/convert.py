@@ -46,8 +46,8 @@ def command(src: Path, dst: Path, no_optimizer: bool, as_json: bool, **choices: 
     Examples:
       ckpt convert workspace/model model.safetensors
       ckpt convert model.safetensors restored
-      ckpt convert workspace/model small.safetensors --dtype float16 --no-optimizer
-      ckpt convert train/model.ckpt-1000 out/model.safetensors --max-shard-size 5GB
+      ckpt convert model small.safetensors --dtype float16 --no-optimizer
+      ckpt convert model.ckpt-1000 out/model.safetensors --max-shard-size 5GB
     """
     with byte_progress("Converting") as on_progress:
         done = convert(src, dst, optimizer=not no_optimizer, on_progress=on_progress, **choices)

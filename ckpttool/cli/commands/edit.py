@@ -62,7 +62,7 @@ def command(path: Path, as_json: bool, **choices: Any) -> None:
     \b
     Examples:
       ckpt edit workspace/model --set batch_size=8 --set random_warp=false
-      ckpt edit pretrained --output workspace/model --rename anna --set pretrain=false
+      ckpt edit pretrained --output anna --rename anna --set pretrain=false
       ckpt edit workspace/model --take inter_B=workspace/model@last-good
     """
     with byte_progress("Writing") as on_progress:

@@ -83,7 +83,7 @@ def command(path: Path, no_shuffle: bool, dry_run: bool, as_json: bool, **choice
     \b
     Examples:
       ckpt resume-train model --src data_src/aligned --dst data_dst/aligned
-      ckpt resume-train model.safetensors --data batches.npz --steps 1000 --set batch_size=8
+      ckpt resume-train model.safetensors --data batches.npz --steps 1000
     """
     run = {name: choices.pop(name) for name in _RUN_CHOICES}
     with err.status("Loading the model and the data"):
