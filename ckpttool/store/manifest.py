@@ -7,7 +7,9 @@ from typing import Any
 
 import xxhash
 
+from ckpttool import limits
 from ckpttool.errors import DamageError, InputError
+from ckpttool.formats.bounds import load_json
 from ckpttool.formats.source import Source, reading
 from ckpttool.store import disk
 from ckpttool.store.entry_ids import NAME
@@ -61,11 +63,12 @@ def read_manifest(site: Site) -> Manifest | None:
     path = site.manifest
     with reading(path):
         try:
-            data = path.read_bytes()
+            with path.open("rb") as stream:
+                data = stream.read(limits.HEADER_BYTES + 1)
         except (FileNotFoundError, NotADirectoryError):
             return None
     try:
-        if (fields := json.loads(data))["version"] <= _VERSION:
+        if (fields := load_json(data))["version"] <= _VERSION:
             return _manifest_of(fields, site)
     except MALFORMED as error:
         raise interrupted_and_damaged(path, "malformed") from error

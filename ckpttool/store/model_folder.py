@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ckpttool.checkpoint import Checkpoint
-from ckpttool.errors import DamageError
+from ckpttool.errors import DamageError, InputError
 from ckpttool.formats import data_dat, leras
 from ckpttool.formats.source import Source
 from ckpttool.formats.summary import Summary, read_summary, write_summary
@@ -102,6 +102,7 @@ class ModelFolder(Location):
         return {part: targets[name] for part, name in names.items() if name in targets}
 
     def contents(self, checkpoint: Checkpoint) -> dict[str, Content]:
+        self._require_findable(checkpoint.parts)
         stem = self.site.stem
         notes = Notes(checkpoint.seed, checkpoint.metadata, data_dat.stored_iteration(checkpoint))
         parts = checkpoint.map(lambda part, key, tensor: notes.recording(part.name, key, leras.storable(tensor))).parts
@@ -114,6 +115,17 @@ class ModelFolder(Location):
         contents[SUMMARY] = partial(write_summary, checkpoint, stem)
         contents[DATA] = partial(data_dat.write_state, checkpoint)
         return contents
+
+    def _require_findable(self, parts: Iterable[str]) -> None:
+        """A file that the next reading would overlook, or that Windows would take for another, is a lost part."""
+        stem, seen = self.site.stem, set()
+        for part in parts:
+            if part not in self._own([stem + part_suffix(stem, part)]) or part.lower() in seen:
+                raise InputError(
+                    f"{self.path}: the part {part!r} cannot be a file of a model folder, whose names are ASCII "
+                    "letters, digits and _, and differ in more than case. Keep this model as safetensors."
+                )
+            seen.add(part.lower())
 
     def _part_files(self) -> dict[str, Path]:
         files = discovery.visible_files(self.site.folder)

@@ -7,8 +7,8 @@ from typing import Any
 
 import xxhash
 
-from ckpttool import limits
 from ckpttool.errors import DamageError
+from ckpttool.formats.bounds import read_json
 from ckpttool.formats.sink import Sink
 from ckpttool.formats.source import Source
 from ckpttool.store.digests import Digest, Digester
@@ -45,7 +45,7 @@ class Notes:
 
 def read_notes(source: Source) -> Notes:
     try:
-        fields = json.loads(source.read(0, min(source.size, limits.HEADER_BYTES)))
+        fields = read_json(source)
         if fields["version"] > _VERSION:
             raise DamageError(source.path, "malformed", "a later version of ckpt wrote this file", "Upgrade ckpt.")
         if fields.pop("check") == _check(fields) and isinstance(fields["seed"], int | None):

@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from ckpttool.checkpoint import Checkpoint
+from ckpttool.formats.bounds import read_json
+from ckpttool.formats.source import Source
 from ckpttool.store import disk
 from ckpttool.store.staging import MALFORMED, Receipt, content_of, read_receipts, write_durably
 
@@ -53,8 +55,8 @@ def write_record(folder: Path, record: Record) -> None:
 
 def read_record(folder: Path) -> Record | None:
     """None if the record is gone, damaged or from a later ckpt. The entry's files may still be sound."""
-    with suppress(OSError, *MALFORMED):
-        match json.loads((folder / _NAME).read_bytes()):
+    with suppress(*MALFORMED):
+        match read_json(Source.at(folder / _NAME)):
             case {
                 "version": int(version),
                 "reason": str(reason),

@@ -41,6 +41,24 @@ def test_the_names_in_a_safetensors_file(ckpt, model, tmp_path, field, way):
     assert tree(tmp_path) == before
 
 
+@pytest.mark.parametrize("name", ["编码器", "two words", "ENCODER"])
+def test_a_part_that_a_folder_would_lose_is_refused(ckpt, model, tmp_path, name):
+    checkpoint = open_checkpoint(model)
+    extra = replace(checkpoint.parts["encoder"], name=name)
+    save_checkpoint(checkpoint.with_parts([*checkpoint.parts.values(), extra]), tmp_path / "m.safetensors")
+    assert name in ckpt("convert", tmp_path / "m.safetensors", tmp_path / "out", code=2).err
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("file", "code"), [("commit.json", 1), ("state.json", 0), ("history/*/entry.json", 0)])
+def test_a_huge_file_in_the_sidecar_is_not_parsed(ckpt, model, capped, file, code):
+    ckpt("edit", model, "--set", "batch_size=3")
+    sidecar = model / "tiny_SAEHD_ckpt"
+    (next(sidecar.glob(file)) if "*" in file else sidecar / file).write_text("[" + "{}," * 25_000_000 + "{}]")
+    assert capped(run, "verify", model)[0] == code
+    assert capped(run, "log", model)[0] != 3
+
+
 @pytest.mark.parametrize("way", WAYS_OUT)
 @pytest.mark.parametrize("field", ["before", "stem", "adds", "drops"])
 def test_the_names_in_a_manifest(inner, tmp_path, field, way):
