@@ -78,6 +78,7 @@ def blurred(x, taps, sigma, padding=0):
 
 
 def loss(warped, target, target_mask):
+    multiplications.clear()
     vectors = encode(warped)
     shared = inter("ab", vectors)
     image, mask = decode(tf.concat([tf.concat([shared[:BATCH], inter("b", vectors[BATCH:])], 0), shared], -1))

@@ -49,3 +49,8 @@ def ckpt():
         return Result(result.exit_code, result.stdout, result.stderr)
 
     return run
+
+
+def pytest_collection_modifyitems(items):
+    """The files that build graphs go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.parent.name not in ("families", "train", "own", "cli"))

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+ROOT = Path(__file__).parents[1]
 REFERENCE = Path(__file__).parent / "reference"
 FACES = REFERENCE / "faces"
 FOLDERS = REFERENCE / "folders"

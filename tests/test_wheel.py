@@ -5,11 +5,9 @@ import os
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 from tests.helpers import FACE_FLAGS
-
-ROOT = Path(__file__).parents[1]
+from tests.paths import ROOT
 
 
 def test_the_wheel(model, tmp_path):

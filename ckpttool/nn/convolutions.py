@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import TypeAlias, Unpack
 
 import numpy as np
 
 from ckpttool.backend import Value, tf
-from ckpttool.nn import initializers
+from ckpttool.nn import cpu_convolution, initializers, tracing
 from ckpttool.nn.arguments import integer, refusal
 from ckpttool.nn.initializers import Initializer
 from ckpttool.nn.layer import KernelLayer, KernelOptions
 from ckpttool.nn.module import Module
+from ckpttool.nn.precision import narrowly
 
 Padding: TypeAlias = str | int | Sequence[Sequence[int]]
 
@@ -124,8 +126,20 @@ class Conv2DTranspose(_Convolution):
 def convolve(x: Value, kernel: Value, strides: int, padding: list[list[int]]) -> Value:
     """TensorFlow would take the list of paddings itself, but then does the backward pass without oneDNN."""
     if strides == 1 and kernel.shape[0] % 2 and padding == _on_all_sides(kernel.shape[0] // 2):
-        return tf.nn.conv2d(x, kernel, 1, "SAME")
+        is_faster = cpu_convolution.suits(x, kernel)
+        return cpu_convolution.convolve(x, kernel) if is_faster else tf.nn.conv2d(x, kernel, 1, "SAME")
     return tf.nn.conv2d(x if padding == _on_all_sides(0) else tf.pad(x, padding), kernel, strides, "VALID")
+
+
+def side_by_side(layers: Sequence[Conv2D], x: Value) -> Value:
+    """The joined outputs of plain convolutions that keep the picture's size, in one pass over it."""
+    reach = max(layer.kernel_size for layer in layers) // 2
+    margins = [[[reach - layer.kernel_size // 2] * 2] * 2 + [[0, 0]] * 2 for layer in layers]
+    kernel = tf.concat([tf.pad(layer.weight.value(), each) for layer, each in zip(layers, margins, strict=True)], -1)
+    y = narrowly(partial(convolve, strides=1, padding=_on_all_sides(reach)), x, kernel)
+    for layer in layers if tracing.is_active() else ():
+        layer(x)  # so that each shows its own output
+    return tf.nn.bias_add(y, tf.concat([layer.bias.value() for layer in layers if layer.bias], 0))
 
 
 def initialize_kernels_with(module: Module, initializer: "str | Initializer") -> None:

@@ -97,8 +97,9 @@ class Optimizer(Saveable):
 
         if self.stages.clip_update:  # no weight can move until every step is known
             steps = {
-                name: self.updaters[name].step(gradient, rates[name], random, rows.get(name))
-                for name, gradient in gradients.items()
+                name: each.step(gradients[name], rates[name], each.keep_mask(random), rows.get(name))
+                for name, each in self.updaters.items()
+                if name in gradients
             }
             for name, step in clip_joint_norm(steps, self.stages.clip_update).items():
                 self.updaters[name].move(step, rows.get(name))

@@ -24,6 +24,8 @@ class Updater:
         self.rule = rule
         self.stages = stages
         self.norm_axes = norm_axes
+        self.is_compiled = False
+        """Whether XLA fuses the update into one pass. For use in a graph, with the weight and slots on one device."""
         self.slots = {slot: _filled_like(weight, rule.start(slot)) for slot in rule.slots}
         self.average: Average | None = None
         if stages.ema_decay:
@@ -38,17 +40,25 @@ class Updater:
             raise InputError(f"The gradient for {self.name} has the shape {found}, but the weight has {shape}.")
 
     def update(self, gradient: Value, rate: Value, random: Randomness, rows: Value | None = None) -> None:
-        """All that a step does to this weight. XLA can compile it by itself."""
-        self.move(self.step(gradient, rate, random, rows), rows)
+        """All that a step does to this weight."""
+        update = tf.function(self._update, autograph=False, jit_compile=True) if self.is_compiled else self._update
+        update(gradient, rate, self.keep_mask(random), rows)  # XLA would take seconds to compile each draw
 
-    def step(self, gradient: Value, rate: Value, random: Randomness, rows: Value | None) -> Value:
+    def _update(self, gradient: Value, rate: Value, keep: Value | None, rows: Value | None) -> None:
+        self.move(self.step(gradient, rate, keep, rows), rows)
+
+    def keep_mask(self, random: Randomness) -> Value | None:
+        share = self.stages.lr_dropout
+        return random.keep_mask(self.name, self.weight.shape, share) if share < 1 else None
+
+    def step(self, gradient: Value, rate: Value, keep: Value | None, rows: Value | None) -> Value:
         """Advance the rule's slots, and give the amount to subtract."""
         weight, slots = self.weight, [self.slots[slot] for slot in self.rule.slots]
         step, values = self.rule.update(gradient, tuple(slot.value() for slot in slots), tf.cast(rate, weight.dtype))
         for slot, value in zip(slots, values, strict=True):
             slot.variable.assign(value, read_value=False)
-        if self.stages.lr_dropout < 1:
-            step *= tf.cast(random.keep_mask(self.name, weight.shape, self.stages.lr_dropout), weight.dtype)
+        if keep is not None:
+            step *= tf.cast(keep, weight.dtype)
         return step if rows is None else tf.where(rows, step, tf.zeros_like(step))
 
     def move(self, step: Value, rows: Value | None) -> None:

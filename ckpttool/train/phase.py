@@ -20,8 +20,8 @@ from ckpttool.train.precision import LossScale
 
 Gradients: TypeAlias = dict[str, Value]
 
-# XLA fuses an update into one pass over each weight. For fewer parameters, compiling takes longer than it saves.
-COMPILED_FROM = 2_000_000
+# For a smaller weight, compiling its update takes longer than it saves in a thousand steps.
+COMPILED_FROM = 500_000
 # No loss has such a name.
 _TOTAL, _OVERFLOW = "", " "
 
@@ -109,10 +109,10 @@ class PhaseRunner:
         return gradients, means
 
     def _update_replica(self, gradients: Gradients, iteration: Value) -> None:
-        size = sum(weight.size for weight in self._phase.optimizer.trained.values())
-        is_compiled = size >= COMPILED_FROM and not any(map(is_sparse, gradients.values()))
-        apply = tf.function(self._apply, autograph=False, jit_compile=True) if is_compiled else self._apply
-        apply(replica_mean(gradients), iteration)
+        for name, gradient in gradients.items():
+            updater = self._phase.optimizer.updaters[name]
+            updater.is_compiled = updater.weight.size >= COMPILED_FROM and not is_sparse(gradient)
+        self._apply(replica_mean(gradients), iteration)
 
     def _update_on_host(self, gradients: Gradients, iteration: Value) -> None:
         placement = self._setup.placement

@@ -41,10 +41,10 @@ def test_training_carries_on_and_keeps_deepfacelabs_layout(ckpt, copy_of, folder
 
 def test_output_leaves_the_source_alone(ckpt, model, tmp_path):
     before = tree(model)
-    command = ["resume-train", model, *FACE_FLAGS, "--until", 21, "--output", tmp_path / "out"]
+    command = ["resume-train", model, *FACE_FLAGS, "--until", 20, "--set", "batch_size=3", "--output", tmp_path / "out"]
     ckpt(*command)
     assert tree(model) == before
-    assert unpickle(tmp_path / "out/tiny_SAEHD_data.dat")["iter"] == 21
+    assert unpickle(tmp_path / "out/tiny_SAEHD_data.dat")["options"]["batch_size"] == 3
     assert "--force" in ckpt(*command, code=2).err
 
 

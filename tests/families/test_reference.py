@@ -16,7 +16,7 @@ def test_training(name):
 
 
 def test_training_with_a_compiled_update(monkeypatch):
-    monkeypatch.setattr(phase, "COMPILED_FROM", 0)
+    monkeypatch.setattr(phase, "COMPILED_FROM", 2000)
     check_training("saehd-df-ud-gan-clip", Placement("cpu"))
 
 

@@ -31,31 +31,15 @@ def assert_alike(found, expected):
         np.testing.assert_allclose(found[name], value, rtol=1e-5, atol=1e-7, strict=True)
 
 
-class XlaDraws(Randomness):
-    """From one seed, XLA draws other numbers than TensorFlow's own kernel does."""
-
-    def keep_mask(self, *arguments):
-        draw = super().keep_mask
-        return tf.function(lambda: draw(*arguments), jit_compile=True, autograph=False)()
-
-
-def compiled(update):
-    def call(gradient, rate, random, rows):
-        fused = tf.function(lambda *tensors: update(*tensors, random, rows), jit_compile=True, autograph=False)
-        fused(gradient, rate)
-
-    return call
-
-
 @pytest.mark.parametrize("rule", RULES)
 def test_xla_compiles_one_weights_update(rule):
     name, options = "net/matrix:0", EVERY_STAGE | {"clip_update": 0, "ema_debias": True}
 
     def eagerly(net, optimizer):
-        optimizer.apply({name: gradients_at(0, net)[name]}, XlaDraws(0, 0))
+        optimizer.apply({name: gradients_at(0, net)[name]})
 
     def with_xla(net, optimizer):
-        optimizer.updaters[name].update = compiled(optimizer.updaters[name].update)
+        optimizer.updaters[name].is_compiled = True
         tf.function(optimizer.apply, autograph=False)({name: gradients_at(0, net)[name]})
 
     assert_alike(trained(rule, options, with_xla), trained(rule, options, eagerly))

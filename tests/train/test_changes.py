@@ -21,7 +21,7 @@ def changed_files(before, model):
 
 def test_an_option_is_saved_and_the_others_keep_their_types(resume, model):
     before = unpickle(model / "tiny_SAEHD_data.dat")["options"]
-    resume(model, "--set", "batch_size=3", "--set", "lr_dropout=cpu", "--set", "resolution=64", steps=1)
+    resume(model, "--set", "batch_size=3", "--set", "lr_dropout=cpu", "--set", "resolution=64")
     expected = before | {"batch_size": 3, "lr_dropout": "cpu", "resolution": 64}
     assert exact(unpickle(model / "tiny_SAEHD_data.dat")["options"]) == exact(expected)
 

@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 
@@ -5,6 +6,7 @@ import pytest
 
 from ckpttool import Session, convert, init
 from tests.helpers import FACE_FLAGS, FACE_PATHS, TINY, stored
+from tests.train import small
 
 EVERYTHING = TINY | {
     "archi": "df-ud",
@@ -32,21 +34,28 @@ def five_steps(tmp_path_factory):
     return stored(path)
 
 
-def test_three_steps_and_two_in_a_new_process_equal_five(five_steps, tmp_path):
-    Session(fresh(tmp_path), **FACE_PATHS).train(steps=3, save_every=2)
-    command = [sys.executable, "-m", "ckpttool", "resume-train", tmp_path, *FACE_FLAGS, "--steps", "2"]
+@pytest.fixture(scope="module")
+def three_steps(tmp_path_factory):
+    path = fresh(tmp_path_factory.mktemp("three"))
+    Session(path, **FACE_PATHS).train(steps=3, save_every=2)
+    return path
+
+
+def test_two_more_in_a_new_process_equal_five(three_steps, five_steps, tmp_path):
+    model = shutil.copytree(three_steps, tmp_path / "model")
+    command = [sys.executable, "-m", "ckpttool", "resume-train", model, *FACE_FLAGS, "--steps", "2"]
     run = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert stored(tmp_path) == five_steps
+    assert stored(model) == five_steps
     assert all(line.startswith(("Training on", "iteration")) for line in run.stderr.splitlines()), "TensorFlow is quiet"
 
 
-def test_resuming_from_safetensors_equals_resuming_from_the_folder(five_steps, tmp_path):
-    Session(fresh(tmp_path / "folder"), **FACE_PATHS).train(steps=3, output=tmp_path / "m.safetensors")
+def test_resuming_from_safetensors_equals_resuming_from_the_folder(three_steps, five_steps, tmp_path):
+    convert(three_steps, tmp_path / "m.safetensors")
     Session(tmp_path / "m.safetensors", **FACE_PATHS).train(steps=2, save_every=1)
     convert(tmp_path / "m.safetensors", tmp_path / "back")
     assert stored(tmp_path / "back") == five_steps
 
 
-def test_another_seed_trains_differently(five_steps, tmp_path):
-    Session(fresh(tmp_path), **FACE_PATHS, seed=8).train(steps=5)
-    assert stored(tmp_path)["new_SAEHD_encoder.npy"] != five_steps["new_SAEHD_encoder.npy"]
+def test_another_seed_trains_differently(tmp_path):
+    first, second = (small.trained(tmp_path / str(seed), seed=seed)["net/conv/weight:0"] for seed in (7, 8))
+    assert (first != second).all()

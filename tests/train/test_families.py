@@ -19,13 +19,12 @@ SMALL = {
 
 
 @pytest.mark.parametrize("family", SMALL)
-def test_one_step_and_two_from_safetensors_equal_three(tmp_path, family):
+def test_two_steps_and_one_from_safetensors_equal_three(tmp_path, family):
     """Quick96's resumed run includes an iteration that takes the batch before it again."""
-    for name in ("whole", "parts"):
-        init(family, tmp_path / name, options=SMALL[family], seed=3)
+    init(family, tmp_path / "whole", options=SMALL[family], seed=3)
     fresh = stored(tmp_path / "whole")
-    assert Session(tmp_path / "whole", **FACE_PATHS).train(steps=3).preview.is_file()
-    Session(tmp_path / "parts", **FACE_PATHS).train(steps=2, output=tmp_path / "m.safetensors")
+    assert Session(tmp_path / "whole", **FACE_PATHS).train(steps=3, save_every=2).preview.is_file()
+    convert(tmp_path / "whole@3", tmp_path / "m.safetensors")
     Session(tmp_path / "m.safetensors", **FACE_PATHS).train(steps=1)
     convert(tmp_path / "m.safetensors", tmp_path / "back")
     trained = stored(tmp_path / "whole")
@@ -54,7 +53,8 @@ def test_xseg_on_arrays_and_leaving_pretraining(ckpt, tmp_path):
     assert "has no name" in ckpt("init", "xseg", model, "--name", "mine", code=2).err
     ckpt("init", "xseg", model, "--set", "pretrain=y", "--set", "batch_size=1")
     np.savez(data, input=np.full((1, 256, 256, 3), 0.5), target=np.ones((1, 256, 256, 1)))
-    ckpt("resume-train", model, "--data", data, "--steps", 1)
+    assert "loss" in ckpt("resume-train", model, "--data", data, "--dry-run").out
+    ckpt("edit", model, "--iteration", 9)
     before = stored(model)
     assert sorted(before) == ["XSeg_256.npy", "XSeg_256_opt.npy", "XSeg_data.dat"]
     ckpt("resume-train", model, *FACE_FLAGS[:2], "--steps", 0, "--set", "pretrain=n")

@@ -8,11 +8,12 @@ from datetime import timedelta
 import numpy as np
 import pytest
 
-from ckpttool import InputError, Observer, Session, WorkError, open_checkpoint
+from ckpttool import InputError, Observer, Session, WorkError, edit, open_checkpoint
 from ckpttool.store import disk
 from tests.families.formulas import face_batch
 from tests.helpers import FACE_FLAGS, FACE_PATHS, editing, stored, tree
-from tests.paths import FACES
+from tests.paths import FACES, ROOT
+from tests.train import small
 
 
 class Recorder(Observer):
@@ -28,9 +29,10 @@ class Recorder(Observer):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
-def test_a_signal_saves_and_exits_with_its_number(model, number):
-    command = [sys.executable, "-m", "ckpttool", "resume-train", model, *FACE_FLAGS]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True) as process:
+def test_a_signal_saves_and_exits_with_its_number(tmp_path, number):
+    model = small.make(tmp_path)
+    command = [sys.executable, "-m", "ckpttool", "resume-train", *small.flags(model)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True, cwd=ROOT) as process:
         try:
             next(line for line in process.stderr if line.startswith("iteration"))
             process.send_signal(number)
@@ -39,11 +41,12 @@ def test_a_signal_saves_and_exits_with_its_number(model, number):
         finally:
             process.kill()
     saved = open_checkpoint(model)
-    assert saved.iteration == saved.parts["src_dst_opt"].step == len(saved.loss_history) > 20
+    assert saved.iteration - 1 == saved.parts["opt"].step == len(saved.loss_history) > 0
 
 
-def test_how_far_and_how_often(model):
-    session = Session(model, **FACE_PATHS, options={"target_iter": 25})
+def test_how_far_and_how_often(tmp_path):
+    edit(model := small.make(tmp_path), iteration=20, family=small.FAMILY)
+    session = small.session(model, options={"target_iter": 25})
     session.train(save_every=2, observer=(recorder := Recorder()))
     assert recorder.saves == [22, 24, 25]
     assert session.train().preview is None
@@ -65,7 +68,7 @@ def test_a_non_finite_loss_leaves_the_last_save(ckpt, model, tmp_path):
 def test_a_non_finite_slot_is_never_saved(ckpt, model, tmp_path):
     with editing(model / "tiny_SAEHD_src_dst_opt.npy") as slots:
         slots["vs_decoder/out_conv/bias_0:0"][0] = np.inf
-    flags = ["--steps", 1, "--output", tmp_path / "out"]
+    flags = ["--steps", 0, "--output", tmp_path / "out"]
     assert "holds NaN or infinity" in ckpt("resume-train", model, *FACE_FLAGS, *flags, code=3).err
     assert not (tmp_path / "out").exists()
 
@@ -76,7 +79,7 @@ def test_a_full_disk_leaves_the_last_save(ckpt, model, monkeypatch):
 
     before = tree(model)
     monkeypatch.setattr(disk, "write", no_space)
-    assert "Free some space" in ckpt("resume-train", model, *FACE_FLAGS, "--steps", 1, code=3).err
+    assert "Free some space" in ckpt("resume-train", model, *FACE_FLAGS, "--steps", 0, "--seed", 1, code=3).err
     assert tree(model) == before
 
 

@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,7 +17,7 @@ from ckpttool.families.registry import build, require_family
 from ckpttool.train.cluster import Cluster
 from ckpttool.train.sources import batch_source
 from tests.helpers import TINY
-from tests.paths import FACES
+from tests.paths import FACES, ROOT
 from tests.train import small
 
 PATIENCE = 300
@@ -51,7 +50,7 @@ def workers(*arguments):
             process = subprocess.Popen(
                 [sys.executable, *map(str, arguments)],
                 env=os.environ | {"TF_CONFIG": config},
-                cwd=Path(__file__).parents[2],
+                cwd=ROOT,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 text=True,

@@ -8,6 +8,7 @@ from typing import Any
 
 from ckpttool.backend import Value, tf
 from ckpttool.nn import Conv2D, Dense, Module, ops
+from ckpttool.nn.convolutions import side_by_side
 
 
 @dataclass(frozen=True)
@@ -156,7 +157,7 @@ class Decoder(Module):
             x = residual(up(x))
         if len(self.corners) == 1:
             return tf.sigmoid(self.corners[0](x))
-        return tf.sigmoid(tf.nn.depth_to_space(tf.concat([conv(x) for conv in self.corners], -1), 2))
+        return tf.sigmoid(tf.nn.depth_to_space(side_by_side(self.corners, x), 2))
 
     def mask(self, codes: Value) -> Value:
         return tf.sigmoid(ops.through([*self.mask_ups, *self.mask_end], codes))

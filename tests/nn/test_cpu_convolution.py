@@ -1,0 +1,31 @@
+import numpy as np
+import pytest
+
+from ckpttool.nn import Conv2D, cpu_convolution, tf
+from ckpttool.nn.convolutions import side_by_side
+
+
+def with_gradients(function, x, kernel, probe):
+    x, kernel = tf.constant(x), tf.constant(kernel)
+    with tf.GradientTape() as tape:
+        tape.watch([x, kernel])
+        y = function(x, kernel)
+    return [y, *tape.gradient(y, [x, kernel], tf.constant(probe))]
+
+
+@pytest.mark.parametrize("sides", [(1, 1), (8, 8), (5, 20), (16, 16), (17, 30)])
+def test_values_and_gradients_agree_with_the_direct_way_in_float64(sides):
+    random = np.random.default_rng(0)
+    arrays = [random.standard_normal(shape, "f4") for shape in ((2, *sides, 64), (3, 3, 64, 72), (2, *sides, 72))]
+    assert cpu_convolution.suits(*map(tf.constant, arrays[:2]))
+    exact = with_gradients(
+        lambda x, kernel: tf.nn.conv2d(x, kernel, 1, "SAME"), *(each.astype("f8") for each in arrays)
+    )
+    for got, wanted in zip(with_gradients(cpu_convolution.convolve, *arrays), exact, strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-5 * np.abs(wanted).max())
+
+
+def test_side_by_side_equals_each_alone():
+    layers = [Conv2D(5, width, size, bias_initializer="normal") for width, size in ((2, 1), (3, 3), (1, 5))]
+    x = tf.constant(np.random.default_rng(0).random((2, 6, 7, 5), "f4"))
+    np.testing.assert_allclose(side_by_side(layers, x), tf.concat([layer(x) for layer in layers], -1), atol=1e-5)
