@@ -1,4 +1,5 @@
 import gc
+import os
 import shutil
 from dataclasses import dataclass
 
@@ -14,6 +15,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 gc.set_threshold(100_000)  # as the command does
+if "PYTEST_XDIST_WORKER" in os.environ:  # every core has its own worker, and threads that wait for a core spin
+    os.environ |= {"TF_NUM_INTRAOP_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 @pytest.fixture

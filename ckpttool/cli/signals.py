@@ -18,6 +18,12 @@ def stop_now(number: int) -> None:
     raise Stopped(number)
 
 
+def die_on_stop_signal() -> None:
+    """For a wait inside a library, during which Python's handlers cannot run."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
+
+
 @contextmanager
 def on_stop_signal(handler: Callable[[int], None]) -> Iterator[None]:
     # `nohup` ignores SIGHUP, and means it.

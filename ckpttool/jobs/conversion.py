@@ -35,7 +35,7 @@ class Conversion:
     largest_error: float
     """The largest absolute rounding error of the cast, and below, where it was."""
     largest_error_in: str | None
-    kept: Path | None
+    kept: str | None
     """Where the model that was replaced has gone."""
     files: list[Path]
     omitted: tuple[Omitted, ...]

@@ -8,13 +8,12 @@ from typing import Any
 from ckpttool.errors import DamageError, InputError
 from ckpttool.formats.zips import ZipPath
 from ckpttool.health.findings import Finding
-from ckpttool.health.plan import Plan
+from ckpttool.health.plan import Plan, Step
 from ckpttool.health.planning import plan_repair
 from ckpttool.health.remedies import command_line, owner_of
 from ckpttool.health.scan import OnProgress
 from ckpttool.health.verification import findings_of
 from ckpttool.jobs.verification import find_damaged
-from ckpttool.store import entry_ids
 from ckpttool.store.access import AnyPath
 from ckpttool.store.model_folder import with_temporaries
 from ckpttool.store.read_only import ReadOnly
@@ -27,10 +26,14 @@ class Repair:
     findings: list[Finding]
     """Those of the model as it is now."""
     applied: bool = False
-    kept: Path | None = None
-    """Where the damaged files have gone."""
+    kept: str | None = None
+    """The id under which the history has the damaged files."""
     undo: str | None = None
     """The command that brings them back."""
+
+    @property
+    def steps(self) -> list[Step]:
+        return self.plan.steps
 
     @property
     def ok(self) -> bool:
@@ -70,5 +73,5 @@ def repair(
             return Repair(plan, plan.findings)
         writer.save(plan.result)
         kept = writer.kept
-        undo = command_line("restore", location, entry_ids.id_of(kept.name), "--force") if kept else None
+        undo = command_line("restore", location, kept, "--force") if kept else None
         return Repair(plan, findings_of(location, on_progress), applied=True, kept=kept, undo=undo)

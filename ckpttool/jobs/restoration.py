@@ -6,9 +6,8 @@ from pathlib import Path
 
 from ckpttool.errors import InputError
 from ckpttool.jobs.soundness import entry_findings, in_short, is_healthy
-from ckpttool.store import entry_ids
 from ckpttool.store.access import AnyPath
-from ckpttool.store.catalog import LAST_GOOD, Entry, entry_by_id, find_entry
+from ckpttool.store.catalog import LAST_GOOD, Entry, find_entry
 from ckpttool.store.location import Location
 from ckpttool.store.model_folder import with_temporaries
 from ckpttool.store.record import Progress
@@ -23,7 +22,7 @@ log = logging.getLogger(__name__)
 class Restoration:
     path: Path
     source: Entry
-    kept: Entry | None
+    kept: str | None
     """The state that was replaced. Restoring it undoes this."""
 
 
@@ -40,8 +39,7 @@ def restore(path: AnyPath, ref: str | int, *, model: str | None = None, force: b
         if ref != LAST_GOOD:  # which was verified in the search
             _verify(location, entry, force)
         writer.save_files(contents, Progress(entry.iteration, entry.loss), entry.nbytes)
-        kept = entry_by_id(location, entry_ids.id_of(writer.kept.name)) if writer.kept else None
-    return Restoration(location.path, entry, kept)
+    return Restoration(location.path, entry, writer.kept)
 
 
 def _verify(location: Location, entry: Entry, force: bool) -> None:

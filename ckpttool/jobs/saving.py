@@ -9,7 +9,6 @@ from ckpttool.checkpoint import Checkpoint
 from ckpttool.formats.detect import Format
 from ckpttool.jobs.conversion import adapted
 from ckpttool.jobs.progress import OnProgress, counted
-from ckpttool.store import entry_ids
 from ckpttool.store.access import AnyPath
 from ckpttool.store.locate import destination
 from ckpttool.store.location import Location
@@ -30,8 +29,7 @@ class Saved:
 
     @classmethod
     def by(cls, writer: Writer, checkpoint: Checkpoint) -> "Saved":
-        kept = entry_ids.id_of(writer.kept.name) if writer.kept else None
-        return cls(writer.location.path, writer.location.format, checkpoint.name, checkpoint.iteration, kept)
+        return cls(writer.location.path, writer.location.format, checkpoint.name, checkpoint.iteration, writer.kept)
 
 
 def writing_output(output: AnyPath, checkpoint: Checkpoint, force: bool) -> AbstractContextManager[Writer]:

@@ -101,9 +101,15 @@ class Session:
         before the run, and the run's last `keep` earlier saves.
         """
         live, first = self._live, self.iteration
+        if live.is_torn:
+            raise InputError(f"{self._path}: this session's last step broke off midway. Start a new one.")
         bounds = [bound for bound in (None if steps is None else first + steps, until) if bound is not None]
         last = min(bounds, default=live.model.options.target_iter or None)
         target = self._target(output)
+        # Taking the lock finishes an interrupted save, which moves the files that the weights are yet to come from.
+        # And workers that have met learn at once if the chief then refuses.
+        if self._location.site.manifest.exists() or live.placement.cluster.workers > 1:
+            _ = live.trainer
         with self._writing(target, overwrite=force or output is None, keep=keep) as writer:
             is_unsaved = self._is_unsaved or not target.site.is_same(self._location.site)
             # As in `convert`: training pictures do not slip into a file that is made to be shared.

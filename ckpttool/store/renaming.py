@@ -42,7 +42,7 @@ def renaming(old: Writer, stem: str) -> Iterator[Writer]:
             )
         entry_id = add_entry(old.site, old.site.keeping, record)
         _move_belongings(old.site, new.site)
-        writer.kept = new.site.history / f"{entry_id}-{record.reason}"
+        writer.kept = entry_id
         _remove(old.location)
 
 

@@ -31,7 +31,8 @@ class Writer:
         self.location = location
         self.site = location.site
         self.saves = 0
-        self.kept: Path | None = None
+        self.kept: str | None = None
+        """The id under which the history has what was first replaced."""
         self.stamps = location.stamps()
         self._seen = self._fingerprints()
         self._keep, self._recent = keep, recent
@@ -69,7 +70,7 @@ class Writer:
             manifest = Manifest(self.site.stem, staged, self._fingerprints(), adds, recent[: -self._recent])
             publish(self.site, manifest)
             if reason == "replaced":
-                self.kept = self.site.history / next(iter(adds))
+                self.kept = entry_id
             self._last_save, self._recent_ids = (receipts, progress), recent[-self._recent :]
             commit.apply(self.site, manifest)
             self._confirm(receipts)

@@ -41,6 +41,8 @@ class LiveModel:
         )
         self._path, self._seed, self._precision, self._pieces = path, restored.seed, precision, pieces
         self._new_losses: list[list[float]] = []
+        self.is_torn = False
+        """Whether a step began and did not end well, so that the weights belong to no iteration."""
 
     @property
     def iteration(self) -> int:
@@ -54,7 +56,8 @@ class LiveModel:
     def trainer(self) -> Trainer:
         dtype = dtype_for(self._precision, self.placement.devices.values())
         self._require_agreement(dtype)
-        setup = Setup(self.placement, self._seed, self._pieces, dtype, self.model.slots_on_host)
+        slots_on_host = self.model.slots_on_host and not self.placement.is_host_alone
+        setup = Setup(self.placement, self._seed, self._pieces, dtype, slots_on_host)
         scales = self.state.extras.get(SCALES_KEY)
         return Trainer(self.model, setup, scales if isinstance(scales, dict) else None)
 
@@ -69,9 +72,11 @@ class LiveModel:
         return losses
 
     def step(self, batch: Batch) -> dict[str, float]:
+        self.is_torn = True
         result = self.trainer.step(batch, self.iteration)
         self._require_finite(result.losses | result.objectives, batch)
         self._new_losses.append(list(result.losses.values()))
+        self.is_torn = False
         return result.losses
 
     def rates(self) -> dict[str, float]:
@@ -89,8 +94,7 @@ class LiveModel:
         self.state = replace(self.state, iteration=self.iteration, loss_history=history, extras=extras)
         self._new_losses = []
         if not lasting:
-            parts = [holder.as_part(name) for name, holder in self.model.parts.items()]
-            return self.state.with_parts([*parts, *self.state.parts.values()]), self.preview
+            return Restored(self.model, self.state, self._seed).checkpoint(), self.preview
         values = snapshot.take(self.model, HOST)
         checkpoint = self.state.with_parts([*snapshot.parts_of(self.model, values), *self.state.parts.values()])
         return checkpoint, lambda: self.previewer.png(values, HOST)

@@ -29,5 +29,5 @@ class Outcome:
     """Of the last step, if there was one."""
     saves: int = 0
     preview: Path | None = None
-    kept: Path | None = None
-    """Where the state from before the run has gone."""
+    kept: str | None = None
+    """The id under which the history has the state from before the run."""

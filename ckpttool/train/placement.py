@@ -1,5 +1,6 @@
 """Where a model computes: on one device, several, or several machines. Each device holds one replica of the model."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property
@@ -35,8 +36,8 @@ class Placement:
         return self._request.claim()
 
     @property
-    def is_gpu(self) -> bool:
-        return "GPU" in next(iter(self.devices))
+    def is_host_alone(self) -> bool:
+        return list(self.devices) == [HOST]
 
     def __str__(self) -> str:
         names = ", ".join(device.name for device in self.devices.values())
@@ -88,9 +89,10 @@ class Placement:
         except tf.errors.OpError as error:
             if self.cluster.workers == 1 or isinstance(error, tf.errors.InvalidArgumentError):
                 raise
+            cause = re.sub(r"\{\{.*?}} *", "", error.message).partition("\n")[0][:200]
             raise WorkError(
-                "Another worker failed or cannot be reached, so training stopped. The last save is intact. "
-                "Look at that worker's output, then start all of them again."
+                f"A worker failed or cannot be reached ({cause}), so training stopped. The last save is intact. "
+                "Look at each worker's output, then start all of them again."
             ) from error
 
     @cached_property

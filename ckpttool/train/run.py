@@ -9,10 +9,10 @@ from ckpttool.data.batches import Batch, prefetch
 from ckpttool.errors import InputError, WorkError
 from ckpttool.store.writer import Writer
 from ckpttool.train.live_model import LiveModel
+from ckpttool.train.memory import has_room_for
 from ckpttool.train.observer import Observer
 from ckpttool.train.saver import Saved, Saver
 from ckpttool.train.schedule import SaveSchedule
-from ckpttool.train.snapshot import has_room_for
 from ckpttool.train.tensorboard import Board
 
 
@@ -52,9 +52,9 @@ class Run:
                 if live.iteration == first:
                     raise
                 self.observer = Observer()
-                self._save(background=False)
+                self._finish()
                 raise WorkError(f"{error} Training stopped at iteration {live.iteration:,}, which is saved.") from error
-            self._save(background=False)
+            self._finish()
 
     def _loop(self, batches: Iterator[Batch]) -> None:
         live = self.live
@@ -82,6 +82,11 @@ class Run:
                 raise
             # Half a step may have been taken, which must not be saved.
             raise WorkError(f"{error} Training stopped, and the last save is intact.") from error
+
+    def _finish(self) -> None:
+        """All workers wait for the last save, since a launcher may kill the rest once one has left."""
+        self._save(background=False)
+        self._is_over(True)
 
     def _is_over(self, here: bool) -> bool:
         """One worker's word ends the run for all."""

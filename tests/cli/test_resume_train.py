@@ -21,19 +21,19 @@ def layout(value):
 @pytest.mark.parametrize("folder", ["saehd-liae-ud", "saehd-df-gan"])
 def test_training_carries_on_and_keeps_deepfacelabs_layout(ckpt, copy_of, folder):
     model, original = copy_of(folder), copy_of(folder, "original")
-    result = ckpt("resume-train", model, *FACE_FLAGS, "--steps", 30)
-    assert re.search(r"iteration 50  src \d\.\d+  dst \d\.\d+  .*s/step  0:00:00 left", result.err)
+    result = ckpt("resume-train", model, *FACE_FLAGS, "--steps", 4)
+    assert re.search(r"iteration 24  src \d\.\d+  dst \d\.\d+  .*s/step  0:00:00 left", result.err)
 
     assert {path.name for path in model.iterdir()} == {path.name for path in original.iterdir()} | {"tiny_SAEHD_ckpt"}
     for name in stored(original):
         assert layout(unpickle(model / name)) == layout(unpickle(original / name))
     before, after = (unpickle(each / "tiny_SAEHD_data.dat") for each in (original, model))
     assert (
-        after["iter"] == len(after["loss_history"]) == unpickle(model / "tiny_SAEHD_src_dst_opt.npy")["iters:0"] == 50
+        after["iter"] == len(after["loss_history"]) == unpickle(model / "tiny_SAEHD_src_dst_opt.npy")["iters:0"] == 24
     )
     assert after["loss_history"][:20] == before["loss_history"]
     assert exact(after["sample_for_preview"]) == exact(before["sample_for_preview"])
-    assert re.search(r"Current iteration: 50 ", (model / "tiny_SAEHD_summary.txt").read_text())
+    assert re.search(r"Current iteration: 24 ", (model / "tiny_SAEHD_summary.txt").read_text())
     assert cv2.imread(str(model / "tiny_SAEHD_ckpt/preview.png")).shape == (2 * 64, 5 * 64, 3)
     [kept] = (model / "tiny_SAEHD_ckpt/history").iterdir()
     assert stored(kept) == stored(original)

@@ -4,14 +4,16 @@ import errno
 import json
 import struct
 import threading
+from unittest.mock import Mock
 
 import pytest
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
-from ckpttool import Observer, WorkError, open_checkpoint
-from ckpttool.store import disk
+from ckpttool import InputError, Observer, WorkError, open_checkpoint
+from ckpttool.store import commit, disk
 from ckpttool.store.writer import Writer
-from ckpttool.train import run
+from ckpttool.train import memory, run
+from ckpttool.train.trainer import Trainer
 from tests.helpers import exact, stored
 from tests.train import small
 
@@ -146,3 +148,35 @@ def test_running_out_of_memory_says_what_to_try(tmp_path, monkeypatch):
     monkeypatch.setattr(small.Small, "objective", greedy)
     with pytest.raises(WorkError, match=r"out of memory.*--accumulate 2, --precision mixed"):
         small.session(small.make(tmp_path)).train(steps=1)
+
+
+def test_the_first_run_after_a_kill_during_a_commit(ckpt, tmp_path, monkeypatch):
+    model = small.make(tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(WorkError):
+        patch.setattr(commit, "apply", Mock(side_effect=OSError(errno.EIO, "gone")))
+        small.session(model).train(steps=1)
+    assert list(model.glob("*_ckpt/commit.json"))
+    ckpt("resume-train", *small.flags(model), "--steps", 1)
+    assert open_checkpoint(model).iteration == 3
+
+
+def test_a_step_that_broke_off_is_never_saved(tmp_path, monkeypatch):
+    session = small.session(small.make(tmp_path))
+    monkeypatch.setattr(Trainer, "step", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        session.train(steps=1)
+    with pytest.raises(InputError, match="broke off"):
+        session.train(steps=0)
+
+
+@pytest.mark.parametrize(
+    ("membership", "folder", "limit", "usage"),
+    [("0::/job/task", "job", "memory.max", "anon"), ("4:memory:/a", "memory", "memory.limit_in_bytes", "total_rss")],
+)
+def test_a_control_groups_limit_counts(tmp_path, monkeypatch, membership, folder, limit, usage):
+    (tmp_path / folder).mkdir()
+    for name, text in {"own": membership, f"{folder}/{limit}": "1000", f"{folder}/memory.stat": f"{usage} 400"}.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "own")
+    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
+    assert [memory.has_room_for(nbytes) for nbytes in (399, 401)] == [True, False]

@@ -98,7 +98,7 @@ def test_a_killed_worker_ends_the_others(tmp_path, victim):
         processes[victim].kill()
         _, error = processes[1 - victim].communicate(timeout=PATIENCE)
     assert processes[1 - victim].returncode == 3, error
-    assert "Another worker failed" in error
+    assert "A worker failed" in error
     assert "Traceback" not in error
     assert verify(model).ok
     assert open_checkpoint(model).parts["opt"].step % 5 == 0

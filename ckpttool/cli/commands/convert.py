@@ -60,4 +60,4 @@ def command(src: Path, dst: Path, no_optimizer: bool, as_json: bool, **choices: 
         where = f", in {done.largest_error_in}" if done.largest_error_in else ""
         say(f"The largest rounding error is {done.largest_error:.3g}{where}.")
     if done.kept:
-        say(f"What it replaced is kept in {done.kept}")
+        say(f"What it replaced is kept as {done.kept}, for `ckpt restore`.")

@@ -12,14 +12,14 @@ from ckpttool.cli.commands import convert, init, inspect, resume_train
 from ckpttool.cli.terminal import out, say, text
 from ckpttool.errors import InputError
 
-_TINY = "resolution=64 face_type=wf ae_dims=32 e_dims=16 d_dims=16 d_mask_dims=8"
+_TINY = "resolution=64 face_type=wf ae_dims=32 e_dims=8 d_dims=8 d_mask_dims=4 batch_size=2 lr=0.0003"
 _FACES = "--src faces/src --dst faces/dst"
 _SCRIPT = [
     (init.command, f"saehd model --name demo --seed 1 {' '.join(f'--set {option}' for option in _TINY.split())}"),
-    (resume_train.command, f"model {_FACES} --steps 150"),
+    (resume_train.command, f"model {_FACES} --steps 120"),
     (inspect.command, "model"),
     (convert.command, "model model.safetensors"),
-    (resume_train.command, f"model.safetensors {_FACES} --steps 50"),
+    (resume_train.command, f"model.safetensors {_FACES} --steps 30"),
 ]
 
 

@@ -29,4 +29,4 @@ def command(path: Path, ref: str, model: str | None, force: bool) -> None:
         done = restore(path, ref, model=model, force=force)
     say(f"Restored {done.path} to {described(done.source)}.")
     if done.kept:
-        say(f"What it replaced is kept as {described(done.kept)}; restoring that undoes this.")
+        say(f"What it replaced is kept as {done.kept}; restoring that undoes this.")

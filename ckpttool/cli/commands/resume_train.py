@@ -19,10 +19,11 @@ from ckpttool.cli.command import (
     seed_option,
     set_option,
 )
-from ckpttool.cli.signals import stop_now
+from ckpttool.cli.signals import die_on_stop_signal, stop_now
 from ckpttool.cli.terminal import err, print_json, say
 from ckpttool.cli.views.training import TrainingDisplay, format_losses, show_outcome
 from ckpttool.jobs.training import Session
+from ckpttool.train.cluster import Cluster
 from ckpttool.train.observer import Outcome
 from ckpttool.train.precision import Precision
 
@@ -88,6 +89,9 @@ def command(path: Path, no_shuffle: bool, dry_run: bool, as_json: bool, **choice
     run = {name: choices.pop(name) for name in _RUN_CHOICES}
     with err.status("Loading the model and the data"):
         session = Session(path, shuffle=not no_shuffle, **choices)
+    if (workers := Cluster.from_environment().workers) > 1:
+        err.print(f"Waiting for all {workers} workers.")
+        die_on_stop_signal()
     if dry_run:
         _dry_run(session, path, as_json)
         return

@@ -34,7 +34,7 @@ def print_outcome(done: Repair) -> None:
         verdict = "Repaired" if done.ok else "Repaired in part"
         say(f"{verdict}. Verifying it again found {tally(done.findings) or 'nothing wrong'}.")
         if done.kept:
-            say(f"The damaged files are kept in {done.kept}")
+            say(f"The damaged files are kept in the history, as {done.kept}.")
             say(f"To undo the repair, run `{done.undo}`.")
     elif done.plan.steps:
         say("Nothing has changed yet. To carry this out, run the same command with --apply.")
@@ -60,7 +60,7 @@ def repair_document(done: Repair) -> dict[str, Any]:
         "iteration": plan.result.iteration if plan.result else plan.iteration,
         "iterations_lost": plan.iterations_lost,
         "obstacle": plan.obstacle,
-        "kept": done.kept and str(done.kept),
+        "kept": done.kept,
         "undo": done.undo,
         "remaining": list(map(finding_document, done.findings)),
     }

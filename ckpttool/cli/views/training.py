@@ -33,7 +33,7 @@ def show_outcome(outcome: Outcome, *, was_stopped: bool) -> None:
     if outcome.preview:
         say(f"Preview: {outcome.preview}")
     if outcome.kept:
-        say("The state from before this run is in the history: see `ckpt log`, and `ckpt restore` to go back.")
+        say(f"The state from before this run is kept as {outcome.kept}, for `ckpt restore`.")
 
 
 class TrainingDisplay(Observer, ExitStack):
