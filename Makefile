@@ -1,12 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Modules are compiled as they are first used, which is a small part of all that is installed.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench lock compiled
+.PHONY: demo test bench lock
 
-demo: compiled
+demo: .venv/installed
 	$(BIN)/ckpt demo
 
-test: compiled
+test: .venv/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/lint-imports --no-cache
@@ -14,18 +16,14 @@ test: compiled
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
 
 # `make bench ONLY="training verify"` runs some of them.
-bench: compiled
+bench: .venv/installed
 	$(BIN)/python benchmarks $(ONLY)
 
 # Needs uv.
 lock:
 	uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-header --no-annotate pyproject.toml -o constraints.txt
 
-# As an installed package is, also where Python is told to write no bytecode.
-compiled: .venv/installed
-	@$(BIN)/python -m compileall -q ckpttool
-
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@

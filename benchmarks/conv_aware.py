@@ -10,7 +10,7 @@ from measure import CKPT, run
 
 import ckpttool
 
-ROUNDS = 3
+ROUNDS = 2
 
 
 def svd_seconds(kernels: list[tuple[int, ...]]) -> float:

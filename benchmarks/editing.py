@@ -34,6 +34,6 @@ def main(work: Path) -> None:
     for form, ending in {"folders": "", "safetensors": ".safetensors"}.items():
         a, b, mean = (path.with_suffix(ending) for path in (old, new, out / "mean"))
         script = {"load both, NumPy": [*PEERS, "diff", a, b]}
-        compare(f"diff, {form}", [*EXPECT_EXIT_1, *CKPT, "diff", a, b], script, rounds=5, reset=reset)
+        compare(f"diff, {form}", [*EXPECT_EXIT_1, *CKPT, "diff", a, b], script, rounds=3, reset=reset)
         script = {"load both, NumPy, fsync": [*PEERS, "average", a, b, mean]}
-        compare(f"average, {form}", [*CKPT, "average", a, b, "--output", mean], script, rounds=5, reset=reset)
+        compare(f"average, {form}", [*CKPT, "average", a, b, "--output", mean], script, rounds=3, reset=reset)

@@ -34,6 +34,6 @@ def main(work: Path) -> None:
     compare("inspect, folder", [*CKPT, "inspect", folder], IMPORTS, rounds=15, reset=reset)
     compare("inspect, safetensors", [*CKPT, "inspect", file], IMPORTS, rounds=15, reset=reset)
     script = {"unpickle, save_file, fsync": [*PEERS, "to_safetensors", folder, out / "m.safetensors"]}
-    compare("convert to safetensors", [*CKPT, "convert", folder, out / "m.safetensors"], script, rounds=7, reset=reset)
+    compare("convert to safetensors", [*CKPT, "convert", folder, out / "m.safetensors"], script, rounds=5, reset=reset)
     script = {"load_file, pickle, fsync": [*PEERS, "to_pickles", file, out / "m"]}
-    compare("convert to a folder", [*CKPT, "convert", file, out / "m"], script, rounds=7, reset=reset)
+    compare("convert to a folder", [*CKPT, "convert", file, out / "m"], script, rounds=5, reset=reset)

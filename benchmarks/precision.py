@@ -1,4 +1,4 @@
-"""The step of the default SAEHD in mixed precision, beside float32."""
+"""A step in mixed precision, beside float32. The SAEHD is small, since a CPU that emulates float16 is very slow."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from training import STEPS, prepare, script, show, steady
 
 
 def main(work: Path) -> None:
-    model, faces = prepare(work)
+    model, faces = prepare(work, "resolution=64", "ae_dims=64", "e_dims=16", "d_dims=16", "d_mask_dims=8")
     full, narrow = (steady(script("training_run.py", model, faces, STEPS, each)) for each in ("float32", "mixed"))
     show("float32 step, seconds", [full])
     show("mixed step / float32", [narrow / full])

@@ -9,7 +9,7 @@ from pathlib import Path
 from measure import CKPT, run, spread
 
 HERE = Path(__file__).parent
-ROUNDS, WARM_UP, STEPS = 3, 2, 7
+ROUNDS, WARM_UP, STEPS = 3, 2, 6
 DRAW_FACES = """
 import pathlib, sys
 from ckpttool.data.drawn import draw_faceset
@@ -27,9 +27,9 @@ def steady(timings: dict, key: str = "steps") -> float:
     return statistics.median(timings[key][WARM_UP:])
 
 
-def prepare(work: Path) -> tuple[Path, Path]:
+def prepare(work: Path, *options: str) -> tuple[Path, Path]:
     model, faces = work / "model", work / "faces"
-    run([*CKPT, "init", "saehd", model, "--seed", "1"])
+    run([*CKPT, "init", "saehd", model, "--seed", "1", *(f"--set={option}" for option in options)])
     run([sys.executable, "-c", DRAW_FACES, faces])
     return model, faces
 

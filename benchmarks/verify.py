@@ -24,4 +24,4 @@ def main(work: Path) -> None:
     print(f"The default SAEHD with AdaBelief and 200,000 iterations of history: {file.stat().st_size / 1e6:.0f} MB")
     script = {"unpickle, isfinite": [sys.executable, "-c", UNPICKLE, folder]}
     for title, path in (("verify, folder", folder), ("verify, safetensors", file)):
-        compare(title, [*CKPT, "verify", path], script, rounds=7, reset=lambda: None)
+        compare(title, [*CKPT, "verify", path], script, rounds=5, reset=lambda: None)

@@ -20,8 +20,8 @@ from ckpttool.train.precision import LossScale
 
 Gradients: TypeAlias = dict[str, Value]
 
-# For a smaller weight, compiling its update takes longer than it saves in a thousand steps.
-COMPILED_FROM = 500_000
+# Compiling a weight's update takes a good part of a second at each start, and smaller weights gain little from it.
+COMPILED_FROM = 2_000_000
 # No loss has such a name.
 _TOTAL, _OVERFLOW = "", " "
 

@@ -112,7 +112,7 @@ def test_writing_over_the_source_needs_force_and_keeps_it(ckpt, model, tmp_path,
     out = ckpt("convert", path, path, "--force", "--no-optimizer").out
     assert "adabelief, step" not in ckpt("inspect", path).out
     [entry] = tmp_path.rglob("history/*")
-    assert str(entry) in out
+    assert "kept as s1" in out
     ckpt("convert", entry / name if path.is_file() else entry, tmp_path / "restored")
     assert stored(tmp_path / "restored") == stored(model)
 

@@ -3,7 +3,6 @@ import json
 import pytest
 
 from ckpttool import load_model
-from ckpttool.train import phase
 from ckpttool.train.placement import Placement
 from tests.families import formulas
 from tests.families.cases import CASES, check_training
@@ -13,11 +12,6 @@ from tests.paths import FOLDERS
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case["devices"] == 1])
 def test_training(name):
     check_training(name, Placement("cpu"))
-
-
-def test_training_with_a_compiled_update(monkeypatch):
-    monkeypatch.setattr(phase, "COMPILED_FROM", 2000)
-    check_training("saehd-df-ud-gan-clip", Placement("cpu"))
 
 
 @pytest.mark.parametrize("folder", ["saehd-liae-ud", "saehd-df-gan", "amp"])

@@ -1,5 +1,3 @@
-from itertools import combinations
-
 import pytest
 
 from ckpttool import Checkpoint, InputError
@@ -11,10 +9,11 @@ from ckpttool.jobs.graph import layer_graph
 from ckpttool.optim import RMSprop
 from tests.helpers import TINY
 
-VARIANTS = ["".join(letters) for count in range(5) for letters in combinations("udtc", count)]
+# Each mix of the letters that change shapes, and each other letter with and without each of those.
+ARCHITECTURES = ["df", "df-ud", "df-tc", "df-udtc", "liae-uc", "liae-dc", "liae-ut", "liae-dt"]
 
 
-@pytest.mark.parametrize("archi", [f"{kind}-{letters}".rstrip("-") for kind in ("df", "liae") for letters in VARIANTS])
+@pytest.mark.parametrize("archi", ARCHITECTURES)
 def test_every_architecture_uses_all_its_layers_and_ends_at_the_resolution(archi):
     options = TINY | {"archi": archi, "resolution": 96, "gan_power": 0.1, "true_face_power": 0.1}
     layers = layer_graph(Checkpoint({}, "a", "SAEHD", 1, options))

@@ -86,7 +86,7 @@ def test_a_model_goes_there_and_back(ckpt, model, tmp_path):
 )
 def test_stale_files_go(ckpt, hub, flags, count):
     assert "--force" in ckpt("convert", hub, hub / "model.safetensors", *flags, code=2).err
-    assert "kept in" in ckpt("convert", hub, hub / "model.safetensors", *flags, "--force").out
+    assert "kept as s1" in ckpt("convert", hub, hub / "model.safetensors", *flags, "--force").out
     assert (len(files(hub)), values(hub)) == (count, exact(TENSORS))
     ckpt("convert", hub, hub / "model.safetensors", "--max-shard-size", "4KB", "--force")
     assert files(hub) == ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors", INDEX]

@@ -307,6 +307,6 @@ def test_the_plan_comes_first_and_says_where_the_damaged_files_are(ckpt, model):
     shown = ckpt("repair", model, "--apply").out.splitlines()
     assert shown[: len(plan) - 1] == plan[:-1]
     [kept] = model.glob("*_ckpt/history/*")
-    assert f"The damaged files are kept in {kept}" in shown
+    assert "The damaged files are kept in the history, as s1." in shown
     assert file_of(kept, "data").read_bytes() == damaged
     assert json.loads(ckpt("repair", model, "--json").out)["steps"] == []

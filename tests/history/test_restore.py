@@ -17,7 +17,7 @@ def test_restore_gives_back_the_bytes_and_can_itself_be_undone(ckpt, place, tmp_
     ckpt("snapshot", place.path, "--label", "before gan")
     place.save(1300, parts=("encoder", "inter", "GAN"))
     new = live_files(tmp_path)
-    assert "kept as s2 (iteration 1,300" in ckpt("restore", place.path, ref).out
+    assert "kept as s2;" in ckpt("restore", place.path, ref).out
     assert live_files(tmp_path) == old
     ckpt("restore", place.path, "s2")
     assert live_files(tmp_path) == new

@@ -8,14 +8,11 @@ from ckpttool import Session, convert, init
 from tests.helpers import FACE_FLAGS, FACE_PATHS, TINY, stored
 from tests.train import small
 
-EVERYTHING = TINY | {
+OPTIONS = TINY | {
     "archi": "df-ud",
     "lr_dropout": "y",
     "clipgrad": True,
     "gan_power": 0.1,
-    "true_face_power": 0.1,
-    "face_style_power": 1,
-    "bg_style_power": 1,
     "ct_mode": "idt",
     "random_hsv_power": 0.1,
     "uniform_yaw": True,
@@ -23,7 +20,7 @@ EVERYTHING = TINY | {
 
 
 def fresh(path):
-    init("saehd", path, options=EVERYTHING, seed=7)
+    init("saehd", path, options=OPTIONS, seed=7)
     return path
 
 

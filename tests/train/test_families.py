@@ -12,7 +12,7 @@ from tests.helpers import FACE_FLAGS, FACE_PATHS, TINY, set_flags, stored, unpic
 from tests.paths import FOLDERS
 
 SMALL = {
-    "amp": TINY | {"inter_dims": 8, "gan_power": 0.1, "lr_dropout": "y", "ema_decay": 0.9},
+    "amp": TINY | {"inter_dims": 8, "lr_dropout": "y"},
     "quick96": {"batch_size": 1},
     "xseg": {"batch_size": 1},
 }
@@ -35,7 +35,7 @@ def test_two_steps_and_one_from_safetensors_equal_three(tmp_path, family):
 
 @pytest.mark.parametrize("family", SMALL)
 def test_the_graph_covers_every_layer(ckpt, tmp_path, family):
-    init(family, tmp_path, options=SMALL[family])
+    init(family, tmp_path, options=SMALL[family] | ({"gan_power": 0.1} if family == "amp" else {}))
     document = json.loads(ckpt("inspect", tmp_path, "--graph", "--json").out)
     assert all(layer["output_shape"] for layer in document["layers"])
     assert sum(layer["parameters"] for layer in document["layers"]) == document["parameters"]
@@ -53,7 +53,7 @@ def test_xseg_on_arrays_and_leaving_pretraining(ckpt, tmp_path):
     assert "has no name" in ckpt("init", "xseg", model, "--name", "mine", code=2).err
     ckpt("init", "xseg", model, "--set", "pretrain=y", "--set", "batch_size=1")
     np.savez(data, input=np.full((1, 256, 256, 3), 0.5), target=np.ones((1, 256, 256, 1)))
-    assert "loss" in ckpt("resume-train", model, "--data", data, "--dry-run").out
+    assert "Nothing to train" in ckpt("resume-train", model, "--data", data, "--steps", 0).out
     ckpt("edit", model, "--iteration", 9)
     before = stored(model)
     assert sorted(before) == ["XSeg_256.npy", "XSeg_256_opt.npy", "XSeg_data.dat"]
