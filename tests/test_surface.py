@@ -42,6 +42,7 @@ SPECIMENS = {
     "Finding": lambda model: ckpttool.verify(without_state(model)).findings[0],
     "DamageError": lambda model: SPECIMENS["Finding"](model).damage,
     "Repair": ckpttool.repair,
+    "Step": lambda model: ckpttool.repair(without_state(model)).steps[0],
     "Entry": ckpttool.snapshot,
     "Restoration": lambda model: ckpttool.restore(model, ckpttool.snapshot(model).id),
     "Pruning": ckpttool.prune,

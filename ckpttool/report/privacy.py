@@ -8,7 +8,7 @@ from pathlib import Path
 _FOLDERS = re.compile(
     r"""(?<![\w/\\.~*<-])
         (?:file:/+|[A-Za-z]:[/\\]|\\\\|~\w*[/\\]|/(?![/\s]))
-        (?:(?:[^/\\"'`<>\n]|'(?=\w)){0,255}+[/\\])++""",
+        (?:(?:[^/\\"'`<>\n]|'(?=\w)){0,255}[/\\])+""",
     re.VERBOSE,
 )
 _QUOTED_APOSTROPHE = "'\"'\"'"  # as it stands in a command for the shell
