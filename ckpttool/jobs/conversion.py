@@ -36,7 +36,7 @@ class Conversion:
     """The largest absolute rounding error of the cast, and below, where it was."""
     largest_error_in: str | None
     kept: str | None
-    """Where the model that was replaced has gone."""
+    """The id under which the history has the model that was replaced."""
     files: list[Path]
     omitted: tuple[Omitted, ...]
     """The source's tensors that safetensors cannot hold, such as strings."""

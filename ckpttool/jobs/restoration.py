@@ -23,7 +23,7 @@ class Restoration:
     path: Path
     source: Entry
     kept: str | None
-    """The state that was replaced. Restoring it undoes this."""
+    """The id of the state that was replaced. Restoring it undoes this."""
 
 
 def restore(path: AnyPath, ref: str | int, *, model: str | None = None, force: bool = False) -> Restoration:

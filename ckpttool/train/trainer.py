@@ -12,7 +12,6 @@ from ckpttool.data.batches import Batch
 from ckpttool.errors import InputError
 from ckpttool.families.family import Family
 from ckpttool.families.user import blaming
-from ckpttool.nn.weight import Weight
 from ckpttool.train.phase import PhaseRunner, Setup
 from ckpttool.train.placement import HOST, replica_mean
 from ckpttool.train.precision import LossScale
@@ -38,6 +37,8 @@ class Trainer:
             PhaseRunner(phase, number, setup, self._scale((scales or {}).get(str(number))))
             for number, phase in enumerate(model.phases)
         ]
+        weights = {name: weight for each in model.networks.values() for name, weight in each.weights.items()}
+        self._untrained = {name: weight for name, weight in weights.items() if not weight.trainable}
         self._pool_statistics = self._placement.replicated(self._pooled_statistics)
 
     @property
@@ -56,7 +57,7 @@ class Trainer:
                 objectives[str(phase.optimizer.name)] = measured.objective
                 losses |= measured.losses
                 if self._placement.replicas > 1:
-                    self._pool_statistics(tuple(name for name, each in self._untrained().items() if each.is_updated))
+                    self._pool_statistics(tuple(name for name, each in self._untrained.items() if each.is_updated))
         return StepResult(self._in_order(losses), objectives)
 
     def evaluate(self, batch: Batch, iteration: int) -> dict[str, float]:
@@ -65,9 +66,10 @@ class Trainer:
         rewind = self._rewinder()
         try:
             with self._explaining():
+                pieces = self._pieces(batch)
                 for runner in self._phases:
                     if not losses.keys() >= set(self.model.loss_names):
-                        losses |= runner.measure(self._pieces(batch), iteration).losses
+                        losses |= runner.measure(pieces, iteration).losses
         finally:
             rewind()
         return self._in_order(losses)
@@ -91,13 +93,9 @@ class Trainer:
         shares = [{name: arrays[share] for name, arrays in split.items()} for share in range(replicas * pieces)]
         return [self._placement.spread(shares[piece::pieces]) for piece in range(pieces)]
 
-    def _untrained(self) -> dict[str, Weight]:
-        networks = self.model.networks.values()
-        return {name: weight for each in networks for name, weight in each.weights.items() if not weight.trainable}
-
     def _rewinder(self) -> Callable[[], None]:
         """What puts the running statistics back to where they are now."""
-        kept = {weight: weight.value() for weight in self._untrained().values()}
+        kept = {weight: weight.value() for weight in self._untrained.values()}
 
         def rewind() -> None:
             for weight, value in kept.items():
@@ -107,7 +105,7 @@ class Trainer:
 
     def _pooled_statistics(self, names: tuple[str, ...]) -> None:
         """Each replica has moved batch norm's running statistics towards its own samples."""
-        moved = {name: self._untrained()[name] for name in names}
+        moved = {name: self._untrained[name] for name in names}
         for name, mean in replica_mean({name: weight.value() for name, weight in moved.items()}).items():
             moved[name].update(mean)
 

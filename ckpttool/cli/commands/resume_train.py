@@ -21,6 +21,7 @@ from ckpttool.cli.command import (
 )
 from ckpttool.cli.signals import die_on_stop_signal, stop_now
 from ckpttool.cli.terminal import err, print_json, say
+from ckpttool.cli.views.document import strict
 from ckpttool.cli.views.training import TrainingDisplay, format_losses, show_outcome
 from ckpttool.jobs.training import Session
 from ckpttool.train.cluster import Cluster
@@ -98,7 +99,7 @@ def command(path: Path, no_shuffle: bool, dry_run: bool, as_json: bool, **choice
     with TrainingDisplay() as display:
         outcome = session.train(observer=display, **run)
     if as_json:
-        print_json(_document(outcome))
+        print_json(strict(asdict(outcome)))
     else:
         show_outcome(outcome, was_stopped=bool(display.signal))
     if display.signal:
@@ -112,12 +113,8 @@ def _dry_run(session: Session, path: Path, as_json: bool) -> None:
             file.write(picture)
         outcome = replace(outcome, preview=Path(file.name))
     if as_json:
-        print_json(_document(outcome))
+        print_json(strict(asdict(outcome)))
         return
     say(f"Iteration {outcome.iteration:,}: {format_losses(outcome.losses)}. Nothing was trained or saved.")
     if outcome.preview:
         say(f"Preview: {outcome.preview}")
-
-
-def _document(outcome: Outcome) -> dict[str, Any]:
-    return {key: str(value) if isinstance(value, Path) else value for key, value in asdict(outcome).items()}
