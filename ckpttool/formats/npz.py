@@ -12,7 +12,9 @@ from ckpttool import limits
 from ckpttool.checkpoint import Checkpoint, Omitted
 from ckpttool.errors import DamageError
 from ckpttool.formats.bounds import require_shape, require_tensor_names, within_limits
+from ckpttool.formats.detect import is_zip
 from ckpttool.formats.dtypes import is_portable
+from ckpttool.formats.file_format import FileFormat
 from ckpttool.formats.roles import by_role, roles_from_names
 from ckpttool.formats.source import Source
 from ckpttool.formats.zips import Archive, open_archive
@@ -45,7 +47,9 @@ class StoredArray:
 
 
 def is_npz(source: Source) -> bool:
-    """For a zip. DeepFaceLab's weight files end in .npy too, so the content decides."""
+    """DeepFaceLab's weight files end in .npy too, so the content of the zip's files decides."""
+    if not is_zip(source):
+        return False
     archive = open_archive(source)
     arrays = list(array_files(archive).values())
     if not arrays or len(arrays) < len(archive.members):
@@ -68,6 +72,9 @@ def read_npz(source: Source) -> Checkpoint:
             omitted.append(Omitted(name, "string" if array.dtype.kind in "SU" else array.dtype.name, array.shape))
     roles = roles_from_names({name: tensor.shape for name, tensor in tensors.items()})
     return by_role(tensors, roles, omitted, source.path)
+
+
+NPZ = FileFormat("npz", "an .npz", ".npz", is_npz, read_npz)
 
 
 def array_files(archive: Archive) -> dict[str, Source]:

@@ -6,7 +6,8 @@ from typing import TypeAlias
 
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.formats.detect import Format
-from ckpttool.store.locate import destination, find
+from ckpttool.store.destinations import destination
+from ckpttool.store.locate import find
 from ckpttool.store.references import refuse_entry
 from ckpttool.store.writer import writing
 

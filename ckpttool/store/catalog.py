@@ -75,7 +75,7 @@ def entry_by_id(location: Location, entry_id: str) -> Entry:
 
 def moved(location: Location, site: Site) -> Location:
     """A location of the same kind at another site."""
-    return type(location)(site) if isinstance(location, SingleFile) else replace(location, site=site)
+    return replace(location, site=site, link=None) if isinstance(location, SingleFile) else replace(location, site=site)
 
 
 def _entry(location: Location, entry_id: str, folder: Path) -> Entry:

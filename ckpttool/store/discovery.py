@@ -14,6 +14,7 @@ from ckpttool.store.site import SIDECAR, Site
 
 DATA = "_data.dat"
 SUMMARY = "_summary.txt"
+BACKUPS = "_autobackups"
 TEMPORARY = ".tmp"
 
 # DeepFaceLab's parts, in the order in which it writes them.

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
 
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import DamageError
@@ -31,7 +30,10 @@ class Reading:
 @dataclass(frozen=True)
 class Location(ABC):
     site: Site
-    format: ClassVar[Format]
+
+    @property
+    @abstractmethod
+    def format(self) -> Format: ...
 
     @property
     @abstractmethod

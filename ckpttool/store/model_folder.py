@@ -14,10 +14,10 @@ from ckpttool.formats.source import Source
 from ckpttool.formats.summary import Summary, read_summary, write_summary
 from ckpttool.store import discovery
 from ckpttool.store.commit import current_path
-from ckpttool.store.discovery import DATA, SUMMARY, TEMPORARY, part_suffix
+from ckpttool.store.discovery import BACKUPS, DATA, SUMMARY, TEMPORARY, part_suffix
 from ckpttool.store.location import STATE, Location, Reading
 from ckpttool.store.notes import Notes, read_notes
-from ckpttool.store.site import SIDECAR
+from ckpttool.store.site import SIDECAR, Site
 from ckpttool.store.staging import Content
 
 _NOTES = f"{SIDECAR}/state.json"
@@ -36,9 +36,7 @@ class ModelFolder(Location):
         return self.site.path(part_suffix(self.site.stem, name))
 
     def backups(self) -> list[Path]:
-        return sorted(
-            path for path in self.site.path("_autobackups").glob("*") if path.is_dir() and any(path.iterdir())
-        )
+        return sorted(path for path in self.site.path(BACKUPS).glob("*") if path.is_dir() and any(path.iterdir()))
 
     def files(self) -> dict[str, Path]:
         files = {part_suffix(self.site.stem, part): path for part, path in self._part_files().items()}
@@ -147,3 +145,18 @@ class ModelFolderWithTemporaries(ModelFolder):
 
 def with_temporaries(location: Location) -> Location:
     return ModelFolderWithTemporaries(location.site) if type(location) is ModelFolder else location
+
+
+def model_folders(path: Path) -> list[Location]:
+    """By the folder, or by a model's `data.dat` or summary."""
+    if path.is_dir():
+        stems = list(discovery.group_by_model(discovery.visible_files(path)))
+        # Loose parts, such as pretrained ones, count as a model only where there is no other.
+        return [ModelFolder(Site(path, stem)) for stem in [stem for stem in stems if stem] or stems]
+    return model_named_by(path) if path.is_file() else []
+
+
+def model_named_by(path: Path) -> list[Location]:
+    """The model whose `data.dat` or summary this is or was, if any."""
+    suffixes = filter(path.name.endswith, (DATA, SUMMARY))
+    return [ModelFolder(Site(path.parent, path.name.removesuffix(suffix))) for suffix in suffixes]

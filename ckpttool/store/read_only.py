@@ -1,7 +1,6 @@
 """Formats that ckpt reads and does not write."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from abc import abstractmethod
 
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.formats.source import read_only
@@ -9,10 +8,11 @@ from ckpttool.store.location import Location
 from ckpttool.store.staging import Content
 
 
-@dataclass(frozen=True)
 class ReadOnly(Location):
-    kind: ClassVar[str]
-    """What a message calls it."""
+    @property
+    @abstractmethod
+    def kind(self) -> str:
+        """What a message calls it."""
 
     def contents(self, checkpoint: Checkpoint) -> dict[str, Content]:
         raise read_only(self.path, self.kind)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ckpttool.errors import InputError
 from ckpttool.store.catalog import Entry, find_entry
-from ckpttool.store.locate import split_reference, unchangeable
+from ckpttool.store.entry_paths import split_reference, unchangeable
 from ckpttool.store.location import Location
 from ckpttool.store.remains import find_even_if_lost
 from ckpttool.store.site import SIDECAR

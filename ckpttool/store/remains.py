@@ -6,15 +6,15 @@ from ckpttool.errors import InputError
 from ckpttool.formats.source import reading
 from ckpttool.store import discovery, history
 from ckpttool.store.catalog import entries_of
-from ckpttool.store.locate import find, find_all
+from ckpttool.store.locate import find, find_all, named
 from ckpttool.store.location import Location
 from ckpttool.store.manifest import is_published
-from ckpttool.store.model_folder import ModelFolder
+from ckpttool.store.model_folder import ModelFolder, model_named_by
 from ckpttool.store.shards import WHOLE, Shards, is_index_name
 from ckpttool.store.single_files import SafetensorsFile, WeightFile
 from ckpttool.store.site import SIDECAR, Site
 
-_TRACES = (SIDECAR, "_autobackups", discovery.SUMMARY)
+_TRACES = (SIDECAR, discovery.BACKUPS, discovery.SUMMARY)
 
 
 def find_even_if_lost(path: Path, model: str | None = None) -> Location:
@@ -40,17 +40,13 @@ def _in_folder(folder: Path, model: str | None) -> list[Location]:
     found = [each for stem in sorted(stems) for each in (_of_file(folder / stem) or [ModelFolder(Site(folder, stem))])]
     found = [each for each in found if _has_history(each) or _has_summary(each)]
     if model is not None:
-        return [each for each in found if model in (each.site.stem, discovery.split_stem(each.site.stem)[0])]
+        return named(found, model)
     others = discovery.group_by_model(names).keys() - {"", *(each.site.stem for each in found)}
     return found and [*found, *(ModelFolder(Site(folder, stem)) for stem in sorted(others))]
 
 
 def _of_file(path: Path) -> list[Location]:
-    kinds: list[Location] = [
-        ModelFolder(Site(path.parent, path.name.removesuffix(suffix)))
-        for suffix in (discovery.DATA, discovery.SUMMARY)
-        if path.name.endswith(suffix)
-    ]
+    kinds = model_named_by(path)
     if path.suffix.lower() == ".npy":
         kinds.append(WeightFile.at(path))
     elif path.suffix.lower() == WHOLE or path.is_file():

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from ckpttool.errors import InputError, WorkError
 from ckpttool.store import disk
 from ckpttool.store.commit import commit
-from ckpttool.store.discovery import DATA
+from ckpttool.store.discovery import BACKUPS, DATA
 from ckpttool.store.keeping import add_entry, copy_files, progress_of
 from ckpttool.store.location import Location
 from ckpttool.store.manifest import Manifest, fingerprint
@@ -22,7 +22,7 @@ from ckpttool.store.writer import Writer, writing
 
 _HISTORY = f"{SIDECAR}/history"
 # All that belongs to a model and that no save writes. The last three are DeepFaceLab's.
-_BELONGINGS = (_HISTORY, f"{SIDECAR}/preview.png", "_autobackups", "_history", "_model.dfm")
+_BELONGINGS = (_HISTORY, f"{SIDECAR}/preview.png", BACKUPS, "_history", "_model.dfm")
 
 
 @contextmanager

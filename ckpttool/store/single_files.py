@@ -1,18 +1,22 @@
 """Checkpoints that are one file."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import InputError
 from ckpttool.formats import leras
+from ckpttool.formats.detect import Format, detect
+from ckpttool.formats.file_format import FileFormat
+from ckpttool.formats.registry import format_of
 from ckpttool.formats.safetensors import read_safetensors, write_safetensors
 from ckpttool.formats.source import Source
 from ckpttool.store.commit import current_path
 from ckpttool.store.discovery import part_name
 from ckpttool.store.location import Location, Reading
+from ckpttool.store.read_only import ReadOnly
 from ckpttool.store.site import Site
 from ckpttool.store.staging import Content
 
@@ -23,9 +27,10 @@ class SingleFile(Location):
     """The link by which the file was named. In Hugging Face's cache, the file's own name is a hash."""
 
     @classmethod
-    def at(cls, path: Path) -> Self:
+    def at(cls, path: Path, **fields: Any) -> Self:
         # Saving must replace the file that a link leads to, not the link.
-        return cls(Site.of_file(path.resolve()), path) if path.is_symlink() else cls(Site.of_file(path))
+        file, link = (path.resolve(), path) if path.is_symlink() else (path, None)
+        return cls(Site.of_file(file), link, **fields)
 
     @property
     def path(self) -> Path:
@@ -64,3 +69,34 @@ class SafetensorsFile(SingleFile):
 
     def contents(self, checkpoint: Checkpoint) -> dict[str, Content]:
         return {"": partial(write_safetensors, checkpoint)}
+
+
+@dataclass(frozen=True)
+class RegisteredFile(ReadOnly, SingleFile):
+    """In one of the formats of `formats.registry`."""
+
+    file_format: FileFormat = field(kw_only=True)
+
+    @property
+    def format(self) -> Format:
+        return self.file_format.name
+
+    @property
+    def kind(self) -> str:
+        return self.file_format.kind
+
+    def read(self) -> Reading:
+        return Reading(self.file_format.read(self.source()))
+
+
+def registered_file(path: Path) -> list[Location]:
+    file_format = format_of(Source.at(path)) if path.is_file() else None
+    return [RegisteredFile.at(path, file_format=file_format)] if file_format else []
+
+
+def writable_file(path: Path) -> list[Location]:
+    """A weight file or safetensors. For any other file, an error says what it is."""
+    if path.is_dir():
+        return []
+    file = WeightFile.at(path)
+    return [file if detect(file.source()) == "leras" else SafetensorsFile.at(path)]

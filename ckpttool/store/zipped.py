@@ -4,21 +4,21 @@ from pathlib import Path
 
 from ckpttool.errors import InputError
 from ckpttool.formats.detect import is_zip
-from ckpttool.formats.npz import is_npz
+from ckpttool.formats.registry import format_of
 from ckpttool.formats.source import Source
 from ckpttool.formats.zips import ZipPath
 from ckpttool.store import discovery
 from ckpttool.store.site import SIDECAR
 from ckpttool.text import some_of
 
-_COPIES = ("_autobackups", SIDECAR)
+_COPIES = (discovery.BACKUPS, SIDECAR)
 
 
 def through_zip(path: Path) -> Path:
     """For a zip, the model folder in it; for a path that leads into one, that place; any other path as it is."""
     inside = ZipPath(path)
     archive = inside.archive_path()
-    if archive is None or not is_zip(source := Source.at(archive)) or is_npz(source):
+    if archive is None or not is_zip(source := Source.at(archive)) or format_of(source):
         return path
     if inside.is_file() and inside.suffix == ".safetensors":
         raise InputError(f"{path}: ckpt does not read safetensors inside a zip. Unpack it first.")

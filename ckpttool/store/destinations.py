@@ -1,0 +1,67 @@
+"""From a path that a user gave to the place where a checkpoint is to be written."""
+
+import sys
+from pathlib import Path
+
+from ckpttool.checkpoint import Checkpoint
+from ckpttool.errors import InputError
+from ckpttool.formats.detect import Format
+from ckpttool.formats.registry import read_only_endings
+from ckpttool.formats.source import read_only, reading
+from ckpttool.store import discovery
+from ckpttool.store.location import Location
+from ckpttool.store.model_folder import ModelFolder
+from ckpttool.store.shards import WHOLE, Shards, is_index_name
+from ckpttool.store.single_files import SafetensorsFile, WeightFile
+from ckpttool.store.site import Site
+
+
+def destination(
+    path: Path, checkpoint: Checkpoint, to: Format | None = None, max_shard_size: int | None = None
+) -> Location:
+    """Where `checkpoint` would go under `path`. Without `to`, the path's ending decides."""
+    ending = path.suffix.lower()
+    if to not in (None, "leras", "safetensors"):
+        raise InputError(f"{path}: ckpt does not write {to}. Choose leras or safetensors.")
+    if to is None and (kind := read_only_endings().get(ending)) and not path.is_dir():
+        if path.exists():
+            raise read_only(path, kind)
+        raise InputError(f"{path}: ckpt does not write {ending} files. Give a folder, or a name ending in {WHOLE}.")
+    if max_shard_size is not None:
+        return _shard_destination(path, to, max_shard_size)
+    if _is_safetensors(path, to) or ending == ".npy":
+        return file_destination(path, to)
+    if checkpoint.family is None and not discovery.are_stock_parts(checkpoint.parts):
+        raise InputError(
+            f"{path}: these tensors are not a model, so they make no model folder. Give a {WHOLE} or .npy file name."
+        )
+    with reading(path):
+        if path.is_file():
+            raise InputError(f"{path}: this is a file, but a DeepFaceLab model needs a folder. Choose another path.")
+    return ModelFolder(Site(path, discovery.join_stem(checkpoint.name, checkpoint.family)))
+
+
+def file_destination(path: Path, to: Format | None = None) -> Location:
+    with reading(path):
+        if path.is_dir():
+            raise InputError(f"{path}: this is a folder, but one file is to be written. Give a file name.")
+        if not _is_safetensors(path, to):
+            return WeightFile.at(path)
+        if is_index_name(path):
+            return Shards.named(path)
+        if path.suffix == WHOLE and (stale := Shards.named(path, sys.maxsize)).is_in_use:
+            return stale
+    return SafetensorsFile.at(path)
+
+
+def _is_safetensors(path: Path, to: Format | None) -> bool:
+    return to == "safetensors" or (to is None and (path.suffix.lower() == WHOLE or is_index_name(path)))
+
+
+def _shard_destination(path: Path, to: Format | None, max_shard_size: int) -> Location:
+    if not _is_safetensors(path, to):
+        raise InputError(f"{path}: only safetensors has shards. Give a name such as {path / f'model{WHOLE}'}.")
+    if max_shard_size < 1:
+        raise InputError(f"{path}: a shard cannot hold {max_shard_size} bytes. Give a size such as 5GB.")
+    with reading(path):
+        return Shards.named(path / f"model{WHOLE}" if path.is_dir() else path, max_shard_size)
