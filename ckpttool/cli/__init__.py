@@ -36,24 +36,26 @@ _SECTIONS = {
         "report": "Write one HTML page about a model.",
     },
 }
+_SUMMARIES = {name: summary for section in _SECTIONS.values() for name, summary in section.items()}
 
 
 class _Commands(click.Group):
     """Imports only the command that runs."""
 
     def list_commands(self, context: click.Context) -> list[str]:
-        return [name for section in _SECTIONS.values() for name in section]
+        return list(_SUMMARIES)
 
     def get_command(self, context: click.Context, name: str) -> click.Command | None:
-        if name in (names := self.list_commands(context)):
+        if name in _SUMMARIES:
             command: click.Command = importlib.import_module(f"{__name__}.commands.{name.replace('-', '_')}").command
+            command.short_help = _SUMMARIES[name]  # for zsh and fish, which show it while completing
             return command
         if context.resilient_parsing or name.startswith("-"):
             return None
-        raise click.UsageError(f"There is no command {name!r}. {suggest(name, names)}", context)
+        raise click.UsageError(f"There is no command {name!r}. {suggest(name, _SUMMARIES)}", context)
 
     def format_commands(self, context: click.Context, formatter: click.HelpFormatter) -> None:
-        width = max(map(len, self.list_commands(context)))
+        width = max(map(len, _SUMMARIES))
         for title, summaries in _SECTIONS.items():
             with formatter.section(title):
                 formatter.write_dl([(name.ljust(width), summary) for name, summary in summaries.items()])

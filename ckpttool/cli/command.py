@@ -1,5 +1,6 @@
 """What all commands share: flags, and the way from an error to an exit code."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,19 @@ from ckpttool.seeding import SEED_LIMIT
 REFUSED, FAILED = 2, 3
 
 PATH = click.Path(path_type=Path, readable=False)
+
+
+def whole(low: int, high: int | None = None) -> Callable[[str], int]:
+    """In place of click's IntRange, which speaks of "x>=0" in the help and of "a valid integer range" in errors."""
+
+    def parse(given: str) -> int:
+        try:
+            return int(click.IntRange(low, high).convert(given, None, None))
+        except click.BadParameter:
+            allowed = f"of {low} or more" if high is None else f"from {low} to {high}"
+            raise click.BadParameter(f"{given!r} is not a whole number {allowed}.") from None
+
+    return parse
 
 
 def _settings(_context: click.Context, _parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
@@ -34,7 +48,7 @@ set_option = click.option(
     "--set", "options", metavar="KEY=VALUE", multiple=True, callback=_settings, help="Set an option. Repeatable."
 )
 seed_option = click.option(
-    "--seed", type=click.IntRange(0, SEED_LIMIT - 1), metavar="N", help="Fixes every random draw, and is stored."
+    "--seed", type=whole(0, SEED_LIMIT - 1), metavar="N", help="Fixes every random draw, and is stored."
 )
 
 

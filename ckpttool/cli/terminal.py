@@ -2,7 +2,9 @@
 
 import json
 import logging
+import re
 import sys
+import textwrap
 from typing import Any
 
 import click
@@ -27,12 +29,27 @@ def text(value: object, style: str = "") -> Text:
     return Text(printable(str(value)), style)
 
 
-def say(message: str) -> None:
-    out.print(text(message), soft_wrap=True)
+def say(message: str, style: str = "") -> None:
+    out.print(Text(_fitted(message, out), style), soft_wrap=True)
 
 
 def complain(label: str, message: object, style: str) -> None:
-    err.print(Text.assemble((f"{label}: ", style), text(message)), soft_wrap=True)
+    line = Text(_fitted(f"{label}: {message}", err))
+    line.stylize(style, 0, len(label) + 1)
+    err.print(line, soft_wrap=True)
+
+
+def _fitted(message: str, console: Console) -> str:
+    """Broken between words on a terminal, and one line in a log. A `command` stays whole, so that it can be pasted."""
+    line = printable(message)
+    if not console.is_terminal:
+        return line
+    glued = re.sub(r"`[^`]*`", lambda command: command[0].replace(" ", "\0"), line)
+    margin = " " * (len(line) - len(re.sub(r"^ +(\d+\. )?", "", line)))
+    lines = textwrap.wrap(
+        glued, console.width, subsequent_indent=margin, break_long_words=False, break_on_hyphens=False
+    )
+    return "\n".join(lines).replace("\0", " ")
 
 
 def print_json(document: Any) -> None:

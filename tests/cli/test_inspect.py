@@ -71,8 +71,14 @@ def test_match_and_stats(ckpt, model):
         each for part in strict_json(ckpt("inspect", model, *flags, "--json").out)["parts"] for each in part["tensors"]
     ]
     assert tensor["stats"] == {"min": 0, "max": 4, "mean": 2, "std": 2, "zeros": 1, "non_finite": 1}
-    assert ckpt("inspect", model, *flags).out.split()[-9:] == ["bias:0", "float32", "3", "0", "4", "2", "2", "1", "1"]
-    assert "No tensor matches" in ckpt("inspect", model, "--match", "nothing").out
+    *_, row, note = ckpt("inspect", model, *flags).out.splitlines()
+    assert row.split() == ["bias:0", "3", "0", "4", "2", "2", "1"]
+    assert "NaN or infinity in 1 of its values" in note
+    assert "such as down1/downs_0/conv1/weight:0" in ckpt("inspect", model, "--match", "nothing").out
+
+
+def test_the_statistics_of_a_network_fit_80_columns(ckpt, model):
+    assert max(map(len, ckpt("inspect", model, "--stats", "--match", "decoder/*").out.splitlines())) <= 80
 
 
 def test_statistics_across_chunks_agree_with_numpy():

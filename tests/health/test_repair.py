@@ -250,7 +250,7 @@ def test_no_repair(ckpt, model, part, harm, advice):
     harm(file_of(model, part))
     before = tree(model)
     shown = ckpt("repair", model, "--apply", code=1).out
-    assert "No repair exists" in shown
+    assert "cannot repair this" in shown
     assert advice in shown
     assert tree(model) == before
 
@@ -261,7 +261,7 @@ def test_every_file_is_gone_but_the_summary(ckpt, tmp_path):
     (tmp_path / "meeting_summary.txt").unlink()
     shutil.copy(file_of(OLD, "summary"), tmp_path)
     assert {finding["code"] for finding in findings(ckpt, tmp_path)} == {"missing-state", "missing-part"}
-    assert "No repair exists" in ckpt("repair", tmp_path, "--apply", code=1).out
+    assert "cannot repair this" in ckpt("repair", tmp_path, "--apply", code=1).out
     assert [path.name for path in tmp_path.iterdir()] == ["tiny_SAEHD_summary.txt"]
 
 

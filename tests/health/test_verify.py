@@ -106,7 +106,7 @@ def test_what_a_file_is_instead(ckpt, tmp_path, kind, name):
     [finding] = findings(ckpt, tmp_path / name)
     assert finding["code"] == "not-a-checkpoint"
     assert kind in finding["message"]
-    assert "No repair exists" in ckpt("repair", tmp_path / name, "--apply", code=1).out
+    assert "cannot repair this" in ckpt("repair", tmp_path / name, "--apply", code=1).out
     assert [path.name for path in tmp_path.iterdir()] == [name]
 
 
@@ -189,7 +189,7 @@ def test_a_tensorflow_checkpoint(ckpt, tmp_path, harm, code):
     found = findings(ckpt, folder)
     assert {(finding["code"], finding["file"]) for finding in found} == {(code, data.name)}
     assert "ckpt repair" not in found[0]["remedy"]
-    assert "No repair exists" in ckpt("repair", folder, "--apply", code=1).out
+    assert "cannot repair this" in ckpt("repair", folder, "--apply", code=1).out
 
 
 def test_an_npz(ckpt, tmp_path):

@@ -27,7 +27,7 @@ def _size(_context: click.Context, _parameter: click.Parameter, size: str | None
 @click.argument("src", type=PATH)
 @click.argument("dst", type=PATH)
 @model_option
-@click.option("--to", type=click.Choice(["safetensors", "leras"]), help="The format, if DST's ending does not say.")
+@click.option("--to", type=click.Choice(["safetensors", "leras"]), help="The format, whatever DST's ending.")
 @click.option("--dtype", type=click.Choice(["float32", "float16", "bfloat16"]), help="Cast floating-point weights.")
 @click.option("--no-optimizer", is_flag=True, help="Leave out the optimizers' state.")
 @click.option(
@@ -41,6 +41,7 @@ def command(src: Path, dst: Path, no_optimizer: bool, as_json: bool, **choices: 
 
     SRC may also be a zipped model folder, Hugging Face shards, a TensorFlow checkpoint or an .npz.
     A DST that ends in .safetensors is safetensors, .npy is one weight file, and any other is a DeepFaceLab folder.
+    The name of DeepFaceLab's format is leras.
 
     \b
     Examples:
@@ -55,9 +56,11 @@ def command(src: Path, dst: Path, no_optimizer: bool, as_json: bool, **choices: 
         print_json(conversion_document(done))
         return
     shards = f" in {len(done.files) - 1:,} shards" if done.format == "safetensors" and len(done.files) > 1 else ""
-    say(f"Wrote {done.path} ({done.format}{shards}, {done.tensors:,} tensors, {decimal(done.nbytes)}).")
-    if choices["dtype"]:
-        where = f", in {done.largest_error_in}" if done.largest_error_in else ""
-        say(f"The largest rounding error is {done.largest_error:.3g}{where}.")
+    what = f"the folder {done.path}" if done.path.is_dir() else done.path  # even if it is named model.pt
+    say(f"Wrote {what} ({done.format}{shards}, {done.tensors:,} tensors, {decimal(done.nbytes)}).")
+    if done.largest_error_in:
+        say(f"The largest rounding error is {done.largest_error:.3g}, in {done.largest_error_in}.")
+    elif choices["dtype"]:
+        say("No value was rounded.")
     if done.kept:
         say(f"What it replaced is kept as {done.kept}, for `ckpt restore`.")

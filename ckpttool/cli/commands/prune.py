@@ -6,18 +6,19 @@ from typing import Any
 import click
 from rich.text import Text
 
-from ckpttool.cli.command import PATH, Command, model_option
-from ckpttool.cli.terminal import err, out, say
+from ckpttool.cli.command import PATH, Command, model_option, whole
+from ckpttool.cli.terminal import out, say
 from ckpttool.cli.views.history import amount, entry_table
+from ckpttool.cli.views.progress import spinner
 from ckpttool.jobs.pruning import prune
 
 
 @click.command("prune", cls=Command)
 @click.argument("path", type=PATH)
 @model_option
-@click.option("--keep-last", type=click.IntRange(0), default=0, metavar="N", help="Keep the N newest entries.")
-@click.option("--keep-every", type=click.IntRange(1), metavar="ITERS", help="Keep one entry for each ITERS iterations.")
-@click.option("--keep-best", type=click.IntRange(0), default=0, metavar="N", help="Keep the N with the lowest loss.")
+@click.option("--keep-last", type=whole(0), default=0, metavar="N", help="Keep the N newest entries.")
+@click.option("--keep-every", type=whole(1), metavar="ITERS", help="Keep one entry for each ITERS iterations.")
+@click.option("--keep-best", type=whole(0), default=0, metavar="N", help="Keep the N with the lowest loss.")
 @click.option("--apply", is_flag=True, help="Drop the entries. Without it, only the plan is shown.")
 def command(path: Path, apply: bool, **choices: Any) -> None:
     """Drop the entries of a model's history that no rule keeps.
@@ -28,7 +29,7 @@ def command(path: Path, apply: bool, **choices: Any) -> None:
     Example:
       ckpt prune workspace/model --keep-last 3 --keep-every 100000 --apply
     """
-    with err.status("Verifying the newest entries"):
+    with spinner("Verifying the newest entries"):
         pruning = prune(path, apply=apply, **choices)
     if pruning.entries:
         fates = {entry.id: Text("drop", "red") for entry in pruning.dropped}

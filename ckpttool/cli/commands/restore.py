@@ -5,8 +5,9 @@ from pathlib import Path
 import click
 
 from ckpttool.cli.command import PATH, Command, model_option
-from ckpttool.cli.terminal import err, say
+from ckpttool.cli.terminal import say
 from ckpttool.cli.views.history import described
+from ckpttool.cli.views.progress import spinner
 from ckpttool.jobs.restoration import restore
 
 
@@ -25,7 +26,7 @@ def command(path: Path, ref: str, model: str | None, force: bool) -> None:
       ckpt restore workspace/model last-good
       ckpt restore model.safetensors before-gan
     """
-    with err.status("Verifying and restoring"):
+    with spinner("Verifying and restoring"):
         done = restore(path, ref, model=model, force=force)
     say(f"Restored {done.path} to {described(done.source)}.")
     if done.kept:

@@ -18,10 +18,12 @@ from ckpttool.cli.command import (
     model_option,
     seed_option,
     set_option,
+    whole,
 )
 from ckpttool.cli.signals import die_on_stop_signal, stop_now
 from ckpttool.cli.terminal import err, print_json, say
 from ckpttool.cli.views.document import strict
+from ckpttool.cli.views.progress import spinner
 from ckpttool.cli.views.training import TrainingDisplay, format_losses, show_outcome
 from ckpttool.jobs.training import Session
 from ckpttool.train.cluster import Cluster
@@ -47,8 +49,8 @@ def _interval(_context: click.Context, _parameter: click.Parameter, given: str) 
 @click.option("--src", type=PATH, metavar="FACES", help="Aligned src faces: a folder of JPGs or a faceset.pak.")
 @click.option("--dst", type=PATH, metavar="FACES", help="Aligned dst faces.")
 @click.option("--data", type=PATH, metavar="FILE.npz", help="Ready arrays in place of faces, used as they are.")
-@click.option("--steps", type=click.IntRange(0), metavar="N", help="Train this many more iterations.")
-@click.option("--until", type=click.IntRange(0), metavar="ITER", help="Train up to this iteration.")
+@click.option("--steps", type=whole(0), metavar="N", help="Train this many more iterations.")
+@click.option("--until", type=whole(0), metavar="ITER", help="Train up to this iteration.")
 @click.option("--output", type=PATH, help="Save here, and leave PATH as it is.")
 @force_option
 @click.option("--no-shuffle", is_flag=True, help="Take the samples in order, from the first.")
@@ -57,23 +59,19 @@ def _interval(_context: click.Context, _parameter: click.Parameter, given: str) 
 @click.option(
     "--save-every", default="10m", show_default=True, callback=_interval, metavar="N|TIME", help="Steps, or a duration."
 )
-@click.option(
-    "--keep",
-    type=click.IntRange(0),
-    default=2,
-    show_default=True,
-    metavar="N",
-    help="This run's earlier saves to keep.",
-)
+@click.option("--keep", type=whole(0), default=2, show_default=True, metavar="N", help="Earlier saves to keep.")
 @click.option("--reinit", multiple=True, metavar="PART", help="Start this part and its slots afresh. Repeatable.")
-@click.option("--device", default="auto", show_default=True, help="auto, cpu, gpu, or numbers, as in gpu:0,1.")
+@click.option("--device", default="auto", metavar="DEVICE", help="auto (the default), cpu, gpu, or several: gpu:0,1.")
 @click.option(
     "--precision",
     type=click.Choice(get_args(Precision)),
     default="float32",
+    show_default=True,
     help="mixed multiplies in bfloat16 where the device has it, else in float16. Weights stay float32.",
 )
-@click.option("--accumulate", type=click.IntRange(1), default=1, metavar="N", help="Take each batch in N pieces.")
+@click.option(
+    "--accumulate", type=whole(1), default=1, metavar="N", help="Take each batch in N pieces, in less memory."
+)
 @click.option("--tensorboard", type=PATH, metavar="DIR", help="Log losses, rates and previews for TensorBoard.")
 @click.option("--dry-run", is_flag=True, help="Report one batch's losses and write a preview; train and save nothing.")
 @json_option
@@ -88,7 +86,7 @@ def command(path: Path, no_shuffle: bool, dry_run: bool, as_json: bool, **choice
       ckpt resume-train model.safetensors --data batches.npz --steps 1000
     """
     run = {name: choices.pop(name) for name in _RUN_CHOICES}
-    with err.status("Loading the model and the data"):
+    with spinner("Loading the model and the data"):
         session = Session(path, shuffle=not no_shuffle, **choices)
     if (workers := Cluster.from_environment().workers) > 1:
         err.print(f"Waiting for all {workers} workers.")

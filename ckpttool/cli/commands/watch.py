@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from ckpttool.cli.command import PATH, Command, model_option
+from ckpttool.cli.command import PATH, Command, model_option, whole
 from ckpttool.cli.terminal import complain, err, say
 from ckpttool.cli.views.history import described
 from ckpttool.jobs.watching import DEFAULT_INTERVAL, DEFAULT_KEEP, Sighting, watch
@@ -16,9 +16,7 @@ from ckpttool.text import some_of
 @click.command("watch", cls=Command)
 @click.argument("path", type=PATH)
 @model_option
-@click.option(
-    "--keep", type=click.IntRange(1), default=DEFAULT_KEEP, metavar="N", show_default=True, help="Saves to keep."
-)
+@click.option("--keep", type=whole(1), default=DEFAULT_KEEP, metavar="N", show_default=True, help="Saves to keep.")
 @click.option(
     "--interval",
     type=click.FloatRange(0.01, 3600),

@@ -9,7 +9,7 @@ from rich.text import Text
 from ckpttool.tensor import Array
 
 _LINES = 5
-_LABEL_WIDTH = 7
+_LABEL_WIDTH = 6
 _BRAILLE = 0x2800
 _BRAILLE_DOTS = np.array([[0x01, 0x08], [0x02, 0x10], [0x04, 0x20], [0x40, 0x80]])
 
@@ -22,7 +22,7 @@ class Curve:
     style: str
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        columns = max(options.max_width - _LABEL_WIDTH - 1, 1)
+        columns = max(options.max_width - _LABEL_WIDTH - 2, 1)
         dots_down, dots_across = (1, 1) if options.ascii_only else _BRAILLE_DOTS.shape
         points = _resampled(self.values, columns * dots_across)
         if not np.isfinite(points).any():
@@ -30,11 +30,17 @@ class Curve:
             return
         cells = _plotted(points, _LINES * dots_down).reshape(_LINES, dots_down, columns, dots_across)
         codes = np.einsum("ldca,da->lc", cells, _BRAILLE_DOTS[:dots_down, :dots_across])
-        labels = {0: f"{np.nanmax(points):.3g}", _LINES - 1: f"{np.nanmin(points):.3g}"}
+        labels = {0: _label(np.nanmax(points)), _LINES - 1: _label(np.nanmin(points))}
         for number, line in enumerate(codes):
-            axis = f"{labels.get(number, ''):>{_LABEL_WIDTH - 1}} {'|' if options.ascii_only else '│'}"
+            axis = f"{labels.get(number, ''):>{_LABEL_WIDTH}} {'|' if options.ascii_only else '│'}"
             marks = "".join(" " if not code else "*" if options.ascii_only else chr(_BRAILLE + code) for code in line)
             yield Text.assemble((axis, "dim"), (marks, self.style), no_wrap=True, overflow="crop")
+
+
+def _label(value: float) -> str:
+    """With as many digits as fit beside the axis."""
+    labels = [f"{value:{form}}".replace("e-0", "e-").replace("e+0", "e+") for form in (".3g", ".2g", ".1e", ".0e")]
+    return next((label for label in labels if len(label) <= _LABEL_WIDTH), labels[-1])
 
 
 @np.errstate(invalid="ignore", over="ignore")

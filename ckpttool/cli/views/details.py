@@ -7,14 +7,14 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from ckpttool.checkpoint import Checkpoint, TensorRole
-from ckpttool.cli.terminal import out, text
+from ckpttool.cli.terminal import out, say, text
 from ckpttool.cli.views.folding import Row, folded
-from ckpttool.health.statistics import statistics_of
+from ckpttool.health.statistics import Statistics, statistics_of
 from ckpttool.jobs.graph import LayerSummary
 from ckpttool.jobs.inspection import matching_tensors
 from ckpttool.tensor import Shape, Tensor
 
-_STATISTICS = ("min", "max", "mean", "std", "zeros", "non-finite")
+_STATISTICS = ("shape", "min", "max", "mean", "std", "zeros")
 _VARIABLE = "/.ATTRIBUTES/VARIABLE_VALUE"  # ends every key of an object-based TensorFlow checkpoint
 
 
@@ -24,21 +24,25 @@ def print_tensors(checkpoint: Checkpoint, pattern: str | None, with_statistics: 
     is_folded = False
     for name, tensors in listed.items():
         if tensors:
+            found = {key: statistics_of(tensor) for key, tensor in tensors.items() if with_statistics}
             rows = [
-                (key.removesuffix(_VARIABLE), (*_describe(tensor, with_statistics), *_role(key, roles)))
+                (key.removesuffix(_VARIABLE), (*_describe(tensor, found.get(key)), *_role(key, roles)))
                 for key, tensor in tensors.items()
             ]
+            non_finite = {key.removesuffix(_VARIABLE): each.non_finite for key, each in found.items()}
             if not (pattern or with_statistics):
                 rows = folded(rows)
                 is_folded |= len(rows) < len(tensors)
-            heading = [name, "dtype", "shape", *(_STATISTICS if with_statistics else ()), *(["role"] if roles else ())]
-            print_rows(heading, list(_tree(rows)), ends_in_text=bool(roles))
+            heading = [name, *(_STATISTICS if with_statistics else ("dtype", "shape")), *(["role"] if roles else ())]
+            print_rows(heading, list(_tree(rows, non_finite)), ends_in_text=bool(roles))
     if is_folded:
         out.print(
             "", text("Numbers in {braces} stand for blocks that are alike. --match '*' lists each.", "dim"), sep="\n"
         )
     if pattern and not any(listed.values()):
-        out.print("", text(f"No tensor matches {pattern}. Names look like encoder/down1/conv1/weight."), sep="\n")
+        example = next((key for part in checkpoint.parts.values() for key in part.tensors), "conv1/weight")
+        out.print()
+        say(f"No tensor matches {pattern}. Put * around a piece of a name, or give a whole one, such as {example}.")
 
 
 def print_layers(layers: Sequence[LayerSummary]) -> None:
@@ -47,7 +51,7 @@ def print_layers(layers: Sequence[LayerSummary]) -> None:
         print_rows([part, "layer", "output", "parameters"], rows)
 
 
-def _tree(rows: Iterable[Row]) -> Iterator[list[str]]:
+def _tree(rows: Iterable[Row], non_finite: Mapping[str, int]) -> Iterator[list[str]]:
     """Indented: each folder of a key once, and the tensors below it. Keys without slashes have dots for them."""
     folder = ""
     for key, cells in rows:
@@ -56,15 +60,16 @@ def _tree(rows: Iterable[Row]) -> Iterator[list[str]]:
             yield [f"  {parent}{separator}"]
         folder = parent + separator
         yield [f"{'    ' if folder else '  '}{leaf}", *cells]
+        if count := non_finite.get(key):
+            yield [f"      and NaN or infinity in {count:,} of its values, which these leave out"]
 
 
-def _describe(tensor: Tensor, with_statistics: bool) -> list[str]:
-    cells = [tensor.dtype.name, as_sides(tensor.shape)]
-    if with_statistics:
-        found = statistics_of(tensor)
-        cells += ["-" if value is None else f"{value:.3g}" for value in (found.min, found.max, found.mean, found.std)]
-        cells += [f"{found.zeros:,}", f"{found.non_finite:,}"]
-    return cells
+def _describe(tensor: Tensor, found: Statistics | None) -> list[str]:
+    """Statistics take the dtype's place, to fit 80 columns."""
+    if found is None:
+        return [tensor.dtype.name, as_sides(tensor.shape)]
+    figures = ["-" if value is None else f"{value:.3g}" for value in (found.min, found.max, found.mean, found.std)]
+    return [as_sides(tensor.shape), *figures, f"{found.zeros:,}"]
 
 
 def _role(key: str, roles: Mapping[str, TensorRole]) -> list[str]:
@@ -83,7 +88,8 @@ def as_sides(shape: Shape | None) -> str:
 def print_rows(heading: list[str], rows: list[list[str]], *, ends_in_text: bool = False) -> None:
     """Aligned by hand: a rich table cuts or folds long names, and takes seconds for thousands of rows."""
     cells = [[text(cell).plain for cell in row] for row in (heading, *rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*(row for row in cells if len(row) > 1), strict=True)]
+    columns = zip(cells[0], *(row for row in cells[1:] if len(row) > 1), strict=True)
+    widths = [max(map(cell_len, column)) for column in columns]
     lines = Text("\n")
     for number, row in enumerate(cells):
         gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=False)]

@@ -30,9 +30,12 @@ def print_difference(found: Difference, *, with_all_tensors: bool) -> None:
     rows = [_part_row(name, tensors) for name, tensors in _blocks(found.tensors).items()]
     print_rows(["Part", "differ", *_MEASURES, ""], rows, ends_in_text=True)
     listed = differing if with_all_tensors else sorted(differing, key=_notability)[:_SHOWN_TENSORS]
-    print_rows(["Tensor", *_MEASURES], [row for tensor in listed for row in _tensor_rows(tensor)])
-    rest = f" --tensors lists all {len(differing):,}." if len(listed) < len(differing) else ""
-    out.print("", text(f"Moved is the relative L2, |B - A| / |A|.{rest}", "dim"), sep="\n")
+    is_measured = any(tensor.distance for tensor in listed)
+    print_rows(["Tensor", *_MEASURES * is_measured], [row for tensor in listed for row in _tensor_rows(tensor)])
+    notes = ["Moved is the relative L2, |B - A| / |A|."] * is_measured
+    notes += [f"--tensors lists all {len(differing):,}."] * (len(listed) < len(differing))
+    if notes:
+        out.print("", text(" ".join(notes), "dim"), sep="\n")
 
 
 def difference_document(found: Difference) -> Any:

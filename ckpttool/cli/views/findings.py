@@ -4,7 +4,7 @@ from typing import Any
 
 from rich.text import Text
 
-from ckpttool.cli.terminal import out, text
+from ckpttool.cli.terminal import out, say, text
 from ckpttool.health.findings import Finding, grouped
 
 _SHOWN_PER_FILE = 3
@@ -22,9 +22,9 @@ def print_findings(findings: list[Finding], *, remedies: bool = True) -> None:
         if hidden := len(group) - len(lines):
             lines.append(f"and {hidden:,} more tensors, which --json lists")
         for line in lines:
-            out.print(text(f"  {line}"), soft_wrap=True)
+            say(f"  {line}")
         if remedies and group[0].damage.remedy != next_remedy:
-            out.print(text(group[0].damage.remedy, "cyan"), soft_wrap=True)
+            say(group[0].damage.remedy, "cyan")
 
 
 def finding_document(finding: Finding) -> dict[str, Any]:

@@ -20,7 +20,7 @@ def entry_table(entries: Sequence[Entry], fates: Mapping[str, Text] | None = Non
     table.add_column("Id", overflow="fold")
     for heading in ("Iteration", "Loss", "Size"):
         table.add_column(heading, justify="right", no_wrap=True)
-    table.add_column("Kept", no_wrap=True)
+    table.add_column("Time", no_wrap=True)
     for heading in ("Fate" if fates else "Why", *["Label"] * has_labels):
         table.add_column(heading, overflow="fold")
     for entry in entries:

@@ -26,7 +26,9 @@ _VALUE_WIDTH = 24
 
 def overview(inspection: Inspection) -> Group:
     checkpoint = inspection.checkpoint
-    sections = [_heading(inspection), _parts(checkpoint)]
+    sections = [_heading(inspection)]
+    if checkpoint.parts:
+        sections.append(_parts(checkpoint))
     if checkpoint.omitted:
         omitted = some_of(list(map(str, checkpoint.omitted)))
         sections.append(Text.assemble(("Not convertible  ", "bold"), text(omitted)))
@@ -95,7 +97,8 @@ def _losses(checkpoint: Checkpoint) -> Table:
     names, columns = loss_names(checkpoint), checkpoint.loss_history.values.T[: len(_CURVE_STYLES)]
     table = Table(box=None, expand=True, pad_edge=False)
     for name, values, style in zip(names, columns, _CURVE_STYLES, strict=False):
-        table.add_column(Text.assemble(f"Loss {name}  ", (f"{values[-1]:.4f}", style)), ratio=1)
+        title = text("Loss" if name == "loss" else f"Loss {name}")
+        table.add_column(Text.assemble(title, "  ", (f"{values[-1]:.4f}", style)), ratio=1)
     table.add_row(*map(Curve, columns, _CURVE_STYLES))
     table.add_row(Text(f"{'':8}over {len(checkpoint.loss_history):,} iterations", "dim"))
     return table

@@ -1,9 +1,13 @@
-"""A progress bar for work that is counted in bytes."""
+"""Signs of life on a terminal: a bar for work that is counted in bytes, and a spinner for other work."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from ckpttool.cli.terminal import err
+
+
+def spinner(label: str) -> AbstractContextManager[object]:
+    return err.status(label, spinner="line")  # rich's default is Braille, which not every console can print
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ckpttool.cli.terminal import out, say, text
+from ckpttool.cli.terminal import say
 from ckpttool.cli.views.findings import finding_document, print_findings
 from ckpttool.health.findings import tally
 from ckpttool.health.plan import Plan
@@ -13,17 +13,17 @@ from ckpttool.store.location import STATE
 def print_plan(plan: Plan) -> None:
     print_findings(plan.findings, remedies=not plan.steps and not plan.obstacle)
     if plan.steps:
-        out.print(text("Plan", "bold"))
+        say("Plan", "bold")
     for number, step in enumerate(plan.steps, 1):
         say(f"  {number}. {step.message}.")
         if step.loss:
-            out.print(text(f"     Loses {step.loss}.", "yellow"), soft_wrap=True)
+            say(f"     Loses {step.loss}.", "yellow")
     if plan.steps and not any(step.loss for step in plan.steps):
         say("Nothing is lost.")
     if plan.iterations_lost and not any(finding.is_error for finding in plan.findings):
         say("These are only warnings: if the previews look right, you may prefer to train on as it is.")
     if plan.obstacle:
-        say(plan.obstacle if plan.steps else f"No repair exists, so nothing is changed. {plan.obstacle}")
+        say(plan.obstacle if plan.steps else f"ckpt cannot repair this unaided, so nothing is changed. {plan.obstacle}")
     elif not plan.steps:
         say("There is nothing to repair.")
 
