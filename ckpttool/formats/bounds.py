@@ -16,6 +16,9 @@ from ckpttool.errors import DamageError, InputError
 from ckpttool.formats.source import Source
 from ckpttool.tensor import Tensor
 
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
+"""What comes of taking apart a value from a file that lacks the expected form."""
+
 
 def require_at_most(count: int, limit: int, what: str) -> None:
     if count > limit:

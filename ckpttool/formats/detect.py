@@ -10,7 +10,8 @@ Format: TypeAlias = str
 """The name that `inspect` reports. ckpt writes "leras" and "safetensors"."""
 
 _HEAD_BYTES = 256
-_SAFETENSORS = re.compile(rb".{4}\0{4}\{", re.DOTALL)
+# The library allows whitespace in front of the JSON, as padding.
+_SAFETENSORS = re.compile(rb".{4}\0{4}([ \t\r\n]*\{|[ \t\r\n]{%d})" % (_HEAD_BYTES - 8), re.DOTALL)
 # A protocol 0 pickle has no marker. One that opens by naming a global goes to the reader, which says which.
 _PICKLE = re.compile(rb"\x80[\x02-\x05]|c[\w.]+\n[\w.]+\n")
 _FETCH_AGAIN = "Download the file itself."

@@ -8,7 +8,7 @@ from typing import Any
 import xxhash
 
 from ckpttool.errors import DamageError
-from ckpttool.formats.bounds import read_json
+from ckpttool.formats.bounds import MALFORMED, read_json
 from ckpttool.formats.sink import Sink
 from ckpttool.formats.source import Source
 from ckpttool.store.digests import Digest, Digester
@@ -52,7 +52,7 @@ def read_notes(source: Source) -> Notes:
             metadata = {key: str(value) for key, value in fields["metadata"].items()}
             digests = {part: {k: Digest(*v) for k, v in keys.items()} for part, keys in fields["digests"].items()}
             return Notes(fields["seed"], metadata, fields["iteration"], digests)
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+    except MALFORMED:
         pass
     cause = "ckpt's record of the seed and the digests is damaged, which does not harm the model"
     raise DamageError(source.path, "malformed", cause, "The next save writes it anew.")

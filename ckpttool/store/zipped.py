@@ -20,8 +20,6 @@ def through_zip(path: Path) -> Path:
     archive = inside.archive_path()
     if archive is None or not is_zip(source := Source.at(archive)) or format_of(source):
         return path
-    if inside.is_file() and inside.suffix == ".safetensors":
-        raise InputError(f"{path}: ckpt does not read safetensors inside a zip. Unpack it first.")
     return _model_folder(inside) if inside.is_dir() else inside
 
 

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import zipfile
 
 import ml_dtypes
 import numpy as np
@@ -161,3 +162,64 @@ def test_the_values_of_narrow_floats(tmp_path, code, data, expected):
 
 def test_a_folder_with_one_file_opens_as_it(model, tmp_path):
     assert open_checkpoint(convert(model, tmp_path / "hub/model.safetensors").path.parent).iteration == 20
+
+
+def test_a_type_that_is_newer_than_the_library_is_not_called_damage(tmp_path):
+    with pytest.raises(DamageError, match="w has the type 'F128', which this ckpt does not know"):
+        open_checkpoint(file_of(tmp_path / "m.safetensors", "F128", 1, bytes(16)))
+
+
+def header_of(*spans):
+    entries = [{"dtype": "U8", "shape": [2], "data_offsets": span} for span in spans]
+    return json.dumps(dict(zip("ab", entries, strict=False))).encode()
+
+
+@pytest.mark.parametrize(
+    ("header", "size"),
+    [
+        *((b"{}", size) for size in (0, 1)),
+        *((header_of([2, 4], [0, 2]), size) for size in (0, 3, 4, 5)),
+        *((padding + header_of([0, 2]) + padding, 2) for padding in (b" ", b"\t\r\n", b" " * 4096, b"\0", b"\f")),
+        *((header_of([0, 2], span), span[1]) for span in ([3, 5], [1, 3], [2, 5], [4, 2])),
+        (b'{"incomplete":{"dtype":"U8","shape":[1],"data_offsets":[1,2]}}', 2),
+        (b'{"a":{"dtype":"U8","shape":[2]}}', 2),
+        (b'{"a":{"shape":[2],"data_offsets":[0,2]}}', 2),
+        (b'{"__metadata__":{"step":1}}', 0),
+        (b'{"__metadata__":null}', 0),
+    ],
+    ids=lambda value: "" if isinstance(value, bytes) else None,
+)
+def test_a_file_opens_just_if_the_library_opens_it(tmp_path, header, size):
+    data = len(header).to_bytes(8, "little") + header + bytes(range(size))
+    (path := tmp_path / "m.safetensors").write_bytes(data)
+    try:
+        expected = {name: bytes(entry["data"]) for name, entry in deserialize(data)}
+    except SafetensorError:
+        with pytest.raises(DamageError):
+            open_checkpoint(path)
+    else:
+        tensors = open_checkpoint(path).parts["m"].tensors
+        assert {name: tensor.read().tobytes() for name, tensor in tensors.items()} == expected
+
+
+def test_no_real_file_is_needed_so_none_is_mapped(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.write(file_of(tmp_path / "m.safetensors", "U8", 2, b"\1\2"), "m.safetensors")
+    copy = convert(tmp_path / "a.zip/m.safetensors", tmp_path / "copy.safetensors").path
+    assert load_file(copy)["w"].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("value", ["step-100.pt", "100", '{"step": 100}'])
+def test_another_program_may_use_the_metadata_key(tmp_path, value):
+    save_file({"w": np.ones(2)}, tmp_path / "in.safetensors", {"ckpt": value})
+    assert open_checkpoint(tmp_path / "in.safetensors").metadata == {"ckpt": value}
+    out = convert(tmp_path / "in.safetensors", tmp_path / "out.safetensors").path
+    assert open_checkpoint(out).metadata == {"ckpt.foreign": value}
+
+
+@pytest.mark.parametrize("sign", [b"version", b"digests"])
+def test_a_damaged_document_is_not_taken_for_another_programs(tmp_path, sign):
+    save_checkpoint(Checkpoint({"net": Part("net", {"w": Tensor.of(1.0)})}), path := tmp_path / "m.safetensors")
+    path.write_bytes(path.read_bytes().replace(sign, sign.upper()))
+    with pytest.raises(DamageError, match="metadata is damaged"):
+        open_checkpoint(path)

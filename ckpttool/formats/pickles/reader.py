@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from ckpttool.errors import DamageError
+from ckpttool.formats.bounds import MALFORMED
 from ckpttool.formats.pickles.budget import Budget
 from ckpttool.formats.pickles.finishing import finished, finished_entry
 from ckpttool.formats.pickles.machine import Machine
 from ckpttool.formats.pickles.rows import TableStandIn
 from ckpttool.formats.pickles.stand_ins import ArrayStandIn
 from ckpttool.formats.source import Source
-
-_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
 
 
 def read_pickle(
@@ -41,7 +40,7 @@ def read_pickle(
             return finished(value, budget, tables), stop
         except EOFError as error:
             raise DamageError(source.path, "truncated", "the file is cut short") from error
-        except _MALFORMED as error:
+        except MALFORMED as error:
             detail = f": {error}" if type(error) is ValueError else ""
             cause = f"the pickle is damaged at byte {stream.tell():,}{detail}"
             raise DamageError(source.path, "malformed", cause) from error
@@ -57,10 +56,10 @@ def salvage_dict(source: Source, start: int = 0, *, tables: Collection[str] = ()
         try:
             content = machine.run()
             pairs = list(content.items()) if isinstance(content, dict) else []
-        except (EOFError, DamageError, *_MALFORMED):
+        except (EOFError, DamageError, *MALFORMED):
             pairs = _whole_pairs(machine)
         budget.credit(stream.tell() - start)
-        with suppress(*_MALFORMED):
+        with suppress(*MALFORMED):
             for key, value in pairs:
                 entries.update([finished_entry(budget.key(key), value, budget, tables, 1)])
     return entries

@@ -13,8 +13,11 @@ from ckpttool.formats.bounds import load_json, require_at_most, require_shape, r
 from ckpttool.formats.dtypes import resolve_dtype
 from ckpttool.formats.safetensors import layout
 from ckpttool.formats.safetensors.packing import unpacked
-from ckpttool.formats.source import Source, reading
+from ckpttool.formats.source import Source
 from ckpttool.tensor import Array, DType, Shape, Tensor, raw_bytes
+
+# From the last of the library's checks, so a header that gets this far without its data is sound.
+_DATA_LEFT_OUT = "incomplete metadata, file not fully covered"
 
 
 @dataclass(frozen=True)
@@ -46,16 +49,10 @@ def read_header(source: Source) -> tuple[dict[str, Entry], dict[str, str]]:
     start = source.size - data_bytes(source)
     try:
         header = _validated_header(source, start - 8)
-        metadata = header.pop(layout.METADATA, None) or {}
-        for entry in header.values():
-            require_shape(entry["shape"])
     except (ValueError, TypeError, safetensors.SafetensorError) as error:
         raise DamageError(source.path, "malformed", f"the safetensors header is damaged ({error})") from error
-    entries = {}
+    entries, metadata = {}, header.pop(layout.METADATA, None) or {}
     for name, entry in header.items():
-        if entry["dtype"] not in layout.DTYPES:
-            cause = f"{name} is {entry['dtype']}, which is newer than this ckpt"
-            raise DamageError(source.path, "malformed", cause, "Upgrade ckpt.")
         dtype, (first, last) = resolve_dtype(layout.DTYPES[entry["dtype"]]), entry["data_offsets"]
         entries[name] = Entry(source, name, dtype, tuple(entry["shape"]), start + first, last - first)
     return entries, metadata
@@ -71,15 +68,31 @@ def _validated_header(source: Source, length: int) -> Any:
     require_at_most(length, limits.HEADER_BYTES, "bytes")
     if 8 + length > source.size:
         raise _truncated(source)
-    header = load_json(source.read(8, length))
-    require_tensor_names([name for name in dict(**header) if name != layout.METADATA])
+    head = source.read(0, 8 + length)
+    header = load_json(head[8:])
+    entries = {name: entry for name, entry in dict(**header).items() if name != layout.METADATA}
+    require_tensor_names(entries)
+    _require_known_types(source, entries)
+    # Not safe_open: it maps the whole file copy-on-write, which Windows counts against memory and the paging file.
     try:
-        with reading(source.path), safetensors.safe_open(source.path, framework="numpy"):
-            return header
+        safetensors.deserialize(head)  # type: ignore[no-untyped-call]
     except safetensors.SafetensorError as error:
-        if "incomplete" in str(error):
-            raise _truncated(source) from error
-        raise
+        if not str(error).endswith(_DATA_LEFT_OUT):
+            raise
+    if len(head) + max((entry["data_offsets"][1] for entry in entries.values()), default=0) != source.size:
+        raise _truncated(source)
+    for entry in entries.values():
+        require_shape(entry["shape"])
+    return header
+
+
+def _require_known_types(source: Source, entries: dict[str, Any]) -> None:
+    """Before the library, to which a type that is newer than itself is just bad JSON."""
+    for name, entry in entries.items():
+        match entry:
+            case {"dtype": str(code)} if code not in layout.DTYPES:
+                cause = f"{name} has the type {code!r:.40}, which this ckpt does not know"
+                raise DamageError(source.path, "malformed", cause, "Upgrade ckpt, or copy the file again.")
 
 
 def _truncated(source: Source) -> DamageError:

@@ -3,6 +3,8 @@
 VERSION = 1
 METADATA = "__metadata__"
 DOCUMENT = "ckpt"
+DISPLACED = "ckpt.foreign"
+"""Takes what another program had stored under the key of the document."""
 OWN = "__ckpt__/"
 LOSS_HISTORY = OWN + "loss_history"
 LOSS_WIDTHS = OWN + "loss_history_widths"

@@ -11,7 +11,7 @@ import numpy as np
 from ckpttool import limits
 from ckpttool.checkpoint import Checkpoint, Part, TensorRole
 from ckpttool.errors import DamageError, InputError
-from ckpttool.formats.bounds import load_json, require_at_most, require_name, require_state, require_table
+from ckpttool.formats.bounds import MALFORMED, load_json, require_at_most, require_name, require_state, require_table
 from ckpttool.formats.detect import detect
 from ckpttool.formats.safetensors import layout, values
 from ckpttool.formats.safetensors.header import Entry, read_header
@@ -60,7 +60,7 @@ def _interpreted(
     def lone_part(tensors: dict[str, Tensor]) -> Checkpoint:
         return Checkpoint({name: Part(name, tensors, path=path)}, metadata=metadata)
 
-    if layout.DOCUMENT not in metadata:
+    if not _is_document(metadata.get(layout.DOCUMENT, "")):
         return lone_part({key: entry.tensor() for key, entry in entries.items()})
     document = load_json(metadata.pop(layout.DOCUMENT).encode())
     if document["version"] > layout.VERSION:
@@ -74,11 +74,16 @@ def _interpreted(
     return replace(_described(path, document, tensors), metadata=metadata)
 
 
+def _is_document(text: str) -> bool:
+    """Another program may use the same key. Either sign will do, so that damage to one does not pass for that."""
+    return text.startswith('{"version":') or '"digests"' in text
+
+
 @contextmanager
 def _interpreting(path: Path) -> Iterator[None]:
     try:
         yield
-    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+    except MALFORMED as error:
         raise DamageError(path, "malformed", f"its metadata is damaged ({error})") from error
 
 

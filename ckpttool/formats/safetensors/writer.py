@@ -49,7 +49,8 @@ class Shard:
     def _header(self, entries: dict[str, Any], digests: dict[str, str]) -> bytes:
         earlier = {name: shard.digests[name] for shard in self.earlier for name in shard.tensors}
         document = _json(self.document | {"digests": earlier | digests})
-        metadata = dict(sorted(self.metadata.items())) | {layout.DOCUMENT: document}
+        foreign = {layout.DISPLACED if key == layout.DOCUMENT else key: text for key, text in self.metadata.items()}
+        metadata = dict(sorted(foreign.items())) | {layout.DOCUMENT: document}
         text = _json({layout.METADATA: metadata} | entries).encode()
         text += b" " * (-len(text) % 8)
         try:
