@@ -5,6 +5,7 @@ Winograd's method (arXiv:1509.09308) takes 36 multiplications for a 4 × 4 tile 
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -49,10 +50,24 @@ def _by_tiles(x: Value, kernel: Value) -> Value:
     patches = _patches(x, _TILE, _SPAN, [3, 4, 0, 1, 2])
     _, _, _, rows, columns, _ = patches.shape
     tiles = tf.reshape(_transformed(np.linalg.inv(_powers(_SPAN)).T, patches), [_SPAN**2, -1, inputs])
-    taps = tf.reshape(_transformed(_powers(_TAPS), kernel), [_SPAN**2, inputs, outputs])
-    y = tf.reshape(_transformed(_powers(_TILE).T, tf.matmul(tiles, taps)), [_TILE, _TILE, -1, columns, outputs])
+    products = tf.custom_gradient(_products)(tiles, kernel)
+    y = tf.reshape(_transformed(_powers(_TILE).T, products), [_TILE, _TILE, -1, columns, outputs])
     y = tf.reshape(tf.transpose(y, [2, 0, 3, 1, 4]), [count, rows * _TILE, columns * _TILE, outputs])
     return y if y.shape[1:3] == (height, width) else y[:, :height, :width]
+
+
+def _products(tiles: Value, kernel: Value) -> tuple[Value, Callable[[Value], tuple[Value, Value]]]:
+    """Each pass enlarges the kernel just when it needs it. Held in between, all of them would add much to the peak."""
+
+    def enlarged(after: Value) -> Value:
+        with tf.control_dependencies([after]):
+            return tf.reshape(_transformed(_powers(_TAPS), kernel), [_SPAN**2, *kernel.shape[2:]])
+
+    def gradients(upstream: Value) -> tuple[Value, Value]:
+        by_tap = _transformed(_powers(_TAPS).T, tf.matmul(tiles, upstream, transpose_a=True))
+        return tf.matmul(upstream, enlarged(upstream), transpose_b=True), tf.reshape(by_tap, kernel.shape)
+
+    return tf.matmul(tiles, enlarged(tiles)), gradients
 
 
 def _patches(x: Value, step: int, side: int, order: list[int]) -> Value:
