@@ -1,5 +1,6 @@
 """The devices of this machine, and which of them a user asks for."""
 
+import logging
 import os
 import re
 import shutil
@@ -7,12 +8,15 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ckpttool.backend import tf
 from ckpttool.errors import InputError
 
-_FIRST_BFLOAT16_GPU = (8, 0)
+_BFLOAT16_FROM = 8
 _BFLOAT16_CPU_FLAGS = {"avx512_bf16", "amx_bf16"}
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,11 @@ class DeviceRequest:
 
     def claim(self) -> dict[str, Device]:
         """Hide all other devices from TensorFlow, which would take memory on each. Keys are its names for the rest."""
-        return self._claim_gpus() if self.kind == "gpu" or (self.kind == "auto" and _physical("GPU")) else self._cpus()
+        if self.kind == "gpu" or (self.kind == "auto" and _physical("GPU")):
+            return self._claim_gpus()
+        if self.kind == "auto" and shutil.which("nvidia-smi"):
+            log.warning("TensorFlow sees no GPU, so training will be slow. %s", _why_no_gpu())
+        return self._cpus()
 
     def _claim_gpus(self) -> dict[str, Device]:
         gpus = _physical("GPU")
@@ -66,6 +74,8 @@ class DeviceRequest:
         visible = tf.config.get_visible_devices("GPU")
         if not set(wanted) <= set(visible):
             raise _too_late()
+        for number in self.numbers:
+            _warn_if_too_new(number)
         return {f"/GPU:{visible.index(gpus[number])}": _gpu(number) for number in self.numbers}
 
     def _cpus(self) -> dict[str, Device]:
@@ -91,9 +101,24 @@ def _cpu(number: int = 0) -> Device:
 
 
 def _gpu(number: int) -> Device:
-    details = tf.config.experimental.get_device_details(_physical("GPU")[number])
-    has_bfloat16 = (details.get("compute_capability") or (0, 0)) >= _FIRST_BFLOAT16_GPU
-    return Device(f"gpu:{number}", details.get("device_name", "GPU"), has_bfloat16)
+    return Device(f"gpu:{number}", _details(number).get("device_name", "GPU"), _generation(number) >= _BFLOAT16_FROM)
+
+
+def _details(number: int) -> dict[str, Any]:
+    return dict(tf.config.experimental.get_device_details(_physical("GPU")[number]))
+
+
+def _generation(number: int) -> int:
+    """The major number of a GPU's compute capability."""
+    return int((_details(number).get("compute_capability") or (0, 0))[0])
+
+
+def _warn_if_too_new(number: int) -> None:
+    """TensorFlow's own warning is lost with the rest of its log."""
+    built_for = tf.sysconfig.get_build_info().get("cuda_compute_capabilities", [])  # such as sm_89
+    generations = [int(major) for major in re.findall(r"_(\d+)\d", " ".join(built_for))]
+    if generations and _generation(number) > max(generations):
+        log.warning("gpu:%d is newer than this TensorFlow, so the first step may take very long, or fail.", number)
 
 
 def _why_no_gpu() -> str:

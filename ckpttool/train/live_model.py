@@ -33,12 +33,8 @@ class LiveModel:
         precision: Precision,
         pieces: int,
     ) -> None:
-        self.model, self.state, self.source, self.placement = (
-            restored.model,
-            _detached(restored.state),
-            source,
-            placement,
-        )
+        self.model, self.state = restored.model, _detached(restored.state)
+        self.source, self.placement = source, placement
         self._path, self._seed, self._precision, self._pieces = path, restored.seed, precision, pieces
         self._new_losses: list[list[float]] = []
         self.is_torn = False
@@ -93,7 +89,7 @@ class LiveModel:
         extras = self.state.extras | ({SCALES_KEY: scales} if (scales := self.trainer.loss_scales) else {})
         self.state = replace(self.state, iteration=self.iteration, loss_history=history, extras=extras)
         self._new_losses = []
-        if not lasting:
+        if not lasting:  # read one weight at a time, for memory may be short
             return Restored(self.model, self.state, self._seed).checkpoint(), self.preview
         values = snapshot.take(self.model, HOST)
         checkpoint = self.state.with_parts([*snapshot.parts_of(self.model, values), *self.state.parts.values()])

@@ -17,6 +17,8 @@ from ckpttool.train.devices import Device, DeviceRequest
 HOST = "/CPU:0"
 # For a machine that vanishes without closing its connections. Generous, as the others also wait for a slow save.
 _PATIENCE_SECONDS = 600
+# TensorFlow reports a GPU that fills up while weights are copied to it as an internal error.
+_NO_ROOM_FOR_A_COPY = "Dst tensor is not initialized"
 
 
 class Placement:
@@ -81,12 +83,12 @@ class Placement:
     def failures_explained(self) -> Iterator[None]:
         try:
             yield
-        except tf.errors.ResourceExhaustedError as error:
-            raise WorkError(
-                f"{self} ran out of memory. The last save is intact. Try --accumulate 2, --precision mixed, "
-                "a smaller --set batch_size=N, or on a GPU --set models_opt_on_gpu=false."
-            ) from error
         except tf.errors.OpError as error:
+            if isinstance(error, tf.errors.ResourceExhaustedError) or _NO_ROOM_FOR_A_COPY in error.message:
+                raise WorkError(
+                    f"{self} ran out of memory. The last save is intact. Try --accumulate 2, --precision mixed, "
+                    "a smaller --set batch_size=N, or on a GPU --set models_opt_on_gpu=false."
+                ) from error
             if self.cluster.workers == 1 or isinstance(error, tf.errors.InvalidArgumentError):
                 raise
             cause = re.sub(r"\{\{.*?}} *", "", error.message).partition("\n")[0][:200]

@@ -1,5 +1,6 @@
 """The training loop."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,8 @@ from ckpttool.train.observer import Observer
 from ckpttool.train.saver import Saved, Saver
 from ckpttool.train.schedule import SaveSchedule
 from ckpttool.train.tensorboard import Board
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -35,25 +38,24 @@ class Run:
 
     def train(self) -> None:
         live, first = self.live, self.live.iteration
-        _ = live.previewer  # now, so that a face that turns unreadable later cannot stand in the way of a save
         with ExitStack() as stack:
-            batches = stack.enter_context(prefetch(live.source, first))
-            if self.writer and self.tensorboard:
-                self._board = stack.enter_context(closing(Board(self.tensorboard, first)))
             if self.writer:
+                _ = live.previewer  # now, so that a face that turns unreadable later cannot stand in the way of a save
+                self._board = stack.enter_context(closing(Board(self.tensorboard, first))) if self.tensorboard else None
                 self._saver = stack.enter_context(Saver(self.writer, self._saved))
+            batches = stack.enter_context(prefetch(live.source, first))
             _ = live.trainer
             self.observer.started(first, self.last, str(live.placement))
             try:
                 self._loop(batches)
-            except (InputError, OSError) as error:
-                # The data or the terminal failed between two steps. The model is sound, so its progress is saved.
-                self._is_over(True)
-                if live.iteration == first:
-                    raise
-                self.observer = Observer()
-                self._finish()
-                raise WorkError(f"{error} Training stopped at iteration {live.iteration:,}, which is saved.") from error
+            except WorkError:
+                raise
+            except Exception as error:
+                if live.is_torn and live.iteration > first and isinstance(error, InputError):
+                    raise WorkError(f"{error} Training stopped, and the last save is intact.") from error
+                if not live.is_torn:
+                    self._save_progress(first, error)
+                raise
             self._finish()
 
     def _loop(self, batches: Iterator[Batch]) -> None:
@@ -66,7 +68,7 @@ class Run:
             if self.schedule.is_due:
                 self._save(background=self.background and has_room_for(live.nbytes))
                 self.schedule.restart()
-            self.losses, self.is_unsaved = self._step(batch), True
+            self.losses, self.is_unsaved = live.step(batch), True
             self.schedule.count_step()
             if self._board:
                 self._board.stepped(live.iteration, self.losses, live.rates())
@@ -74,14 +76,17 @@ class Run:
             if self._saver:
                 self._saver.poll()
 
-    def _step(self, batch: Batch) -> dict[str, float]:
-        try:
-            return self.live.step(batch)
-        except InputError as error:
-            if not self.losses:
-                raise
-            # Half a step may have been taken, which must not be saved.
-            raise WorkError(f"{error} Training stopped, and the last save is intact.") from error
+    def _save_progress(self, first: int, error: Exception) -> None:
+        """The data, the terminal or an observer failed between two steps, which left the model sound."""
+        self._is_over(True)
+        if self.live.iteration == first:
+            return
+        self.observer = Observer()
+        self._finish()
+        outcome = f"Training stopped at iteration {self.live.iteration:,}, which is saved."
+        if isinstance(error, InputError | OSError):
+            raise WorkError(f"{error} {outcome}") from error
+        log.warning("%s", outcome)
 
     def _finish(self) -> None:
         """All workers wait for the last save, since a launcher may kill the rest once one has left."""

@@ -65,6 +65,13 @@ def test_a_save_in_flight_finishes_when_the_run_fails(tmp_path, gate):
     assert open_checkpoint(model).iteration == 4
 
 
+def test_any_error_between_two_steps_leaves_them_saved(tmp_path):
+    model = small.make(tmp_path)
+    with pytest.raises(MemoryError):
+        small.session(model).train(observer=At(3, Mock(side_effect=MemoryError)))
+    assert open_checkpoint(model).iteration == 3
+
+
 def test_a_failed_save_stops_an_endless_run(ckpt, tmp_path, monkeypatch):
     def no_space(stream, data):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -160,11 +167,14 @@ def test_the_first_run_after_a_kill_during_a_commit(ckpt, tmp_path, monkeypatch)
     assert open_checkpoint(model).iteration == 3
 
 
-def test_a_step_that_broke_off_is_never_saved(tmp_path, monkeypatch):
-    session = small.session(small.make(tmp_path))
-    monkeypatch.setattr(Trainer, "step", Mock(side_effect=KeyboardInterrupt))
-    with pytest.raises(KeyboardInterrupt):
-        session.train(steps=1)
+@pytest.mark.parametrize(
+    ("cause", "error"), [(KeyboardInterrupt, KeyboardInterrupt), (OSError, OSError), (InputError("Bad."), WorkError)]
+)
+def test_a_step_that_broke_off_is_never_saved(tmp_path, monkeypatch, cause, error):
+    session = small.session(model := small.make(tmp_path))
+    with pytest.raises(error):
+        session.train(observer=At(2, lambda: monkeypatch.setattr(Trainer, "step", Mock(side_effect=cause))))
+    assert open_checkpoint(model).iteration == 1
     with pytest.raises(InputError, match="broke off"):
         session.train(steps=0)
 
