@@ -1,8 +1,7 @@
 """From one format to another."""
 
 import logging
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,9 @@ from ckpttool.checkpoint import Checkpoint, Omitted
 from ckpttool.errors import InputError
 from ckpttool.formats.detect import Format
 from ckpttool.formats.dtypes import resolve_dtype
-from ckpttool.formats.leras import needs_widening
 from ckpttool.formats.source import reading
 from ckpttool.health.findings import structural_findings
+from ckpttool.jobs.adapting import adapted, omissions
 from ckpttool.jobs.opening import find_source
 from ckpttool.jobs.progress import OnProgress, counted
 from ckpttool.store.access import AnyPath
@@ -21,7 +20,6 @@ from ckpttool.store.locate import destination
 from ckpttool.store.location import Location
 from ckpttool.store.references import refuse_entry
 from ckpttool.store.writer import writing
-from ckpttool.text import some_of
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +66,7 @@ def convert(
         log.warning("%s: %s.", finding.damage.path, finding.damage.cause)
     checkpoint = found.checkpoint
     if not checkpoint.parts and checkpoint.omitted:
-        raise InputError(f"{origin.path}: it holds only {_listing(checkpoint.omitted)}, which ckpt cannot convert.")
+        raise InputError(f"{origin.path}: it holds only {omissions(checkpoint)}, which ckpt cannot convert.")
     location = destination(Path(target), checkpoint, to, max_shard_size)
     in_place = not _real_files(origin).isdisjoint(_real_files(location))
 
@@ -102,33 +100,8 @@ def _real_files(location: Location) -> set[Path]:
         return {path.resolve() for path in location.files().values()} if location.site.folder.is_dir() else set()
 
 
-def _listing(omitted: Iterable[Omitted]) -> str:
-    return some_of(list(map(str, omitted)), 10)
-
-
 def _without_optimizers(checkpoint: Checkpoint, origin: Location) -> Checkpoint:
     weights = [part for part in checkpoint.parts.values() if part.role == "weights"]
     if not weights:
         raise InputError(f"{origin.path}: it holds no weights, so nothing would be left. Leave out --no-optimizer.")
     return checkpoint.with_parts(weights)
-
-
-def adapted(checkpoint: Checkpoint, location: Location, keep_previews: bool) -> Checkpoint:
-    """The checkpoint as it goes to `location`, with a notice for each thing that will differ there."""
-    if checkpoint.omitted:
-        log.warning("Left out, as %s cannot hold them: %s.", location.format, _listing(checkpoint.omitted))
-    if location.format == "safetensors":
-        if checkpoint.previews is None or keep_previews:
-            return checkpoint
-        log.warning("The preview batch holds training pictures and is left out. --keep-previews keeps it.")
-        return replace(checkpoint, previews=None)
-    tensors = (tensor for part in checkpoint.parts.values() for tensor in part.tensors.values())
-    for dtype in sorted({tensor.dtype.name for tensor in tensors if needs_widening(tensor)}):
-        log.warning("DeepFaceLab cannot load %s, so those values are stored as float32.", dtype)
-    if checkpoint.family and checkpoint.iteration == 0:
-        log.warning("The iteration is stored as 1: at 0, DeepFaceLab would overwrite the model.")
-    if checkpoint.metadata and checkpoint.family is None:
-        log.warning(
-            "A weight file has no place for the metadata (%s), which is left out.", ", ".join(checkpoint.metadata)
-        )
-    return checkpoint

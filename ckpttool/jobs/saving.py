@@ -1,21 +1,18 @@
 """Saving the result of an edit or an average."""
 
-import logging
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.formats.detect import Format
-from ckpttool.jobs.conversion import adapted
+from ckpttool.jobs.adapting import carried_over
 from ckpttool.jobs.progress import OnProgress, counted
 from ckpttool.store.access import AnyPath
 from ckpttool.store.locate import destination
 from ckpttool.store.location import Location
 from ckpttool.store.references import refuse_entry
 from ckpttool.store.writer import Writer, writing
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -39,9 +36,5 @@ def writing_output(output: AnyPath, checkpoint: Checkpoint, force: bool) -> Abst
 
 
 def save(writer: Writer, checkpoint: Checkpoint, origin: Location, on_progress: OnProgress | None) -> None:
-    target = writer.location
-    if checkpoint.previews is not None and target.format == "safetensors" != origin.format:
-        log.warning("The preview batch holds training pictures and is left out.")
-        checkpoint = replace(checkpoint, previews=None)
-    checkpoint = adapted(checkpoint, target, keep_previews=True)
+    checkpoint = carried_over(checkpoint, origin, writer.location)
     writer.save(counted(checkpoint, on_progress), finite_only=checkpoint.family is not None)

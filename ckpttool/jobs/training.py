@@ -11,6 +11,7 @@ from typing import Any, get_args
 from ckpttool.data.order import Sampling
 from ckpttool.errors import InputError, suggest
 from ckpttool.families.registry import AnyFamily
+from ckpttool.jobs.adapting import carried_over
 from ckpttool.jobs.opening import find_source
 from ckpttool.store.access import AnyPath
 from ckpttool.store.locate import destination
@@ -112,10 +113,11 @@ class Session:
             _ = live.trainer
         with self._writing(target, overwrite=force or output is None, keep=keep) as writer:
             is_unsaved = self._is_unsaved or not target.site.is_same(self._location.site)
-            # As in `convert`: training pictures do not slip into a file that is made to be shared.
-            is_export = target.format == "safetensors" and self._location.format != "safetensors"
+            drops_previews = carried_over(live.state, self._location, target).previews is None
             logs, schedule = Path(tensorboard) if tensorboard else None, SaveSchedule(save_every)
-            run = Run(live, last, writer, schedule, observer or Observer(), is_unsaved, is_export, background, logs)
+            run = Run(
+                live, last, writer, schedule, observer or Observer(), is_unsaved, drops_previews, background, logs
+            )
             if is_unsaved or last is None or first < last:
                 self._is_unsaved = True
                 run.train()
