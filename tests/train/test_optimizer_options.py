@@ -78,6 +78,12 @@ def test_an_empty_value_takes_an_option_back(change, model):
     assert "lr" not in options_of(model)
 
 
+def test_taking_back_half_of_a_pair_says_what_applies_now(change, model):
+    change(model, optimizer="adam", clipnorm=100)
+    notices = change(model, optimizer="", clipnorm="")
+    assert notices.count("Without optimizer, adabelief=False") == notices.count("Without clipnorm, clipgrad=True") == 1
+
+
 def test_options_by_weight_are_shared_out(change, copy_of):
     model = copy_of("saehd-df-gan")
     change(model, max_norm=2, max_norm_axes='{"inter/dense1/weight": [0]}')

@@ -1,5 +1,6 @@
 """DeepFaceLab's switches, and ckpt's options that say the same more finely."""
 
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,6 +16,8 @@ _PAIRS: tuple[tuple[str, str, Callable[[Any], bool]], ...] = (
     ("optimizer", "adabelief", lambda rule: rule == "adabelief"),
     ("clipnorm", "clipgrad", bool),
 )
+
+log = logging.getLogger(__name__)
 
 
 def lr_dropout_mode(given: Any) -> str:
@@ -39,4 +42,6 @@ class DflOptions(TrainingOptions):
                     raise InputError(f"{option}={value} and {switch}={changes[switch]} conflict. Set one of them.")
             elif switch in changes and option in stored and is_on(stored[option]) != changes[switch]:
                 changes[option] = None
+            elif option in changes and option in stored and switch in stored and switch not in changes:
+                log.warning("Without %s, %s=%s applies. --set changes that too.", option, switch, stored[switch])
         return changes
