@@ -88,7 +88,7 @@ def _entry(location: Location, entry_id: str, folder: Path) -> Entry:
 
 def _autobackup(location: Location, folder: Path) -> Entry:
     entry = _unrecorded(location, f"auto-{folder.name}", folder, AUTOBACKUP)
-    with suppress(ValueError, OverflowError):  # the MVE fork's names are local times, and survive copying
+    with suppress(ValueError, OverflowError, OSError):  # the MVE fork's names are local times, and survive copying
         return replace(entry, time=datetime.strptime(folder.name.partition("_")[0], "%Y%m%dT%H%M%S").astimezone(UTC))
     return entry
 
@@ -101,7 +101,7 @@ def _unrecorded(location: Location, entry_id: str, folder: Path, reason: str) ->
         stamps = copy.stamps()
         if isinstance(copy, ModelFolder):
             iteration = copy.read_summary().iteration or copy.read_state().iteration
-    seconds = max((modified / 1e9 for _, modified in stamps.values()), default=0)
+    seconds = max([0, *(modified / 1e9 for _, modified in stamps.values())])  # Windows converts no time before 1970
     nbytes = sum(size for size, _ in stamps.values())
     return Entry(entry_id, copy, reason, datetime.fromtimestamp(seconds, UTC), nbytes, iteration)
 

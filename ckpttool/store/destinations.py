@@ -14,6 +14,7 @@ from ckpttool.store.model_folder import ModelFolder
 from ckpttool.store.shards import WHOLE, Shards, is_index_name
 from ckpttool.store.single_files import SafetensorsFile, WeightFile
 from ckpttool.store.site import Site
+from ckpttool.store.spelling import refuse_other_spelling
 
 
 def destination(
@@ -38,7 +39,9 @@ def destination(
     with reading(path):
         if path.is_file():
             raise InputError(f"{path}: this is a file, but a DeepFaceLab model needs a folder. Choose another path.")
-    return ModelFolder(Site(path, discovery.join_stem(checkpoint.name, checkpoint.family)))
+    site = Site(path, discovery.join_stem(checkpoint.name, checkpoint.family))
+    refuse_other_spelling(site.path(discovery.DATA))  # saving would too, but a run saves only after hours
+    return ModelFolder(site)
 
 
 def file_destination(path: Path, to: Format | None = None) -> Location:

@@ -1,6 +1,5 @@
 """From a path that a user gave to the place of one checkpoint."""
 
-import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeAlias
@@ -17,6 +16,7 @@ from ckpttool.store.location import Location
 from ckpttool.store.model_folder import ModelFolder, model_folders
 from ckpttool.store.shards import WHOLE, safetensors_in, sharded_model
 from ckpttool.store.single_files import WeightFile, registered_file, writable_file
+from ckpttool.store.spelling import as_listed, composed
 from ckpttool.store.tensorflow_files import tensorflow_checkpoints
 from ckpttool.store.zipped import through_zip
 
@@ -31,7 +31,7 @@ def find_all(path: Path, model: str | None = None) -> list[Location]:
     if split_reference(path):
         raise unchangeable(path)
     with reading(path):
-        path = through_zip(path)
+        path = through_zip(as_listed(path))
         found = next(filter(None, (finder(path) for finder in _FINDERS)), None)
         if found is None:
             raise InputError(f"{path}: the folder holds no DeepFaceLab model. {_where_else(path)}")
@@ -87,8 +87,7 @@ def _where_else(folder: Path) -> str:
 
 
 def _same_name(stored: str | None, given: str) -> bool:
-    # macOS stores accents decomposed, while keyboards type them composed.
-    return stored is not None and unicodedata.normalize("NFC", stored) == unicodedata.normalize("NFC", given)
+    return stored is not None and composed(stored) == composed(given)
 
 
 def _choices(locations: list[Location]) -> str:

@@ -20,6 +20,7 @@ from ckpttool.store.read_only import ReadOnly
 from ckpttool.store.record import Progress, Record, write_record
 from ckpttool.store.recovery import OUT_OF_SPACE, recover, transaction
 from ckpttool.store.site import SIDECAR
+from ckpttool.store.spelling import refuse_other_spelling
 from ckpttool.store.staging import Content, Receipt, content_of, stage
 from ckpttool.tensor import Array, Tensor
 
@@ -58,6 +59,8 @@ class Writer:
         """Like `save`, for ready files: by suffix, in the order in which they go live, and at least `nbytes` in all."""
         attached = {f"{SIDECAR}/{name}": content_of(data) for name, data in (attachments or {}).items()}
         with self._taking_turn(), transaction(self.location):
+            for suffix in () if self._last_save else sorted(contents.keys() - self.stamps.keys()):
+                refuse_other_spelling(self.site.path(suffix))
             disk.require_space(self.site.sidecar, nbytes)
             staged = stage(self.site.within(self.site.staging), {**attached, **contents})
             receipts = {suffix: staged[suffix] for suffix in contents}

@@ -1,0 +1,64 @@
+"""Windows' rules for names and times. Its rules for replacing and syncing files are in tests/crashes."""
+
+import io
+import os
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from ckpttool import InputError, convert, open_checkpoint, save_checkpoint
+from ckpttool.store.catalog import entries_of
+from ckpttool.store.locate import find
+from tests.helpers import tree
+from tests.history.models import iteration_in, version
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """One in which a file is found by its name in any case."""
+    (folder := tmp_path / "folder").mkdir()
+
+    def ignoring_case(original, path, *arguments, **options):
+        if isinstance(path, Path) and path.parent == folder:
+            path = next((each for each in folder.iterdir() if each.name.lower() == path.name.lower()), path)
+        return original(path, *arguments, **options)
+
+    monkeypatch.setattr(os, "stat", partial(ignoring_case, os.stat))
+    monkeypatch.setattr(io, "open", partial(ignoring_case, io.open))
+    return folder
+
+
+def test_a_state_file_in_another_case_means_the_whole_model(folder):
+    save_checkpoint(version(1), folder)
+    checkpoint = open_checkpoint(folder / "A_FORK_DATA.DAT")
+    assert (checkpoint.name, list(checkpoint.parts)) == ("a", ["encoder", "inter"])
+
+
+@pytest.mark.parametrize("other", [replace(version(2), name="A"), version(2, ["Encoder", "inter"])])
+def test_weights_are_not_replaced_unkept_under_another_case(folder, other):
+    save_checkpoint(version(1), folder)
+    before = tree(folder)
+    with pytest.raises(InputError, match="would replace this file"):
+        save_checkpoint(other, folder, force=True)
+    assert tree(folder) == before
+
+
+def test_shards_are_found_and_not_replaced_under_another_case(folder, tmp_path):
+    save_checkpoint(version(1), source := tmp_path / "source.safetensors")
+    convert(source, folder / "m.safetensors", max_shard_size=12)
+    before = tree(folder)
+    assert iteration_in(folder / "M.safetensors.index.json") == 1
+    with pytest.raises(InputError, match="would replace this file"):
+        convert(source, folder / "M.safetensors", max_shard_size=12)
+    assert tree(folder) == before
+
+
+def test_a_backup_from_before_1970_counts_as_of_1970(tmp_path):
+    save_checkpoint(version(2), tmp_path)
+    save_checkpoint(version(1), backup := tmp_path / "a_Fork_autobackups/01")
+    for path in backup.rglob("*"):
+        os.utime(path, (-100_000, -100_000))
+    assert [entry.time for entry in entries_of(find(tmp_path))] == [datetime(1970, 1, 1, tzinfo=UTC)]
