@@ -9,11 +9,11 @@ from ckpttool.health.findings import Finding
 
 @dataclass(frozen=True)
 class Step:
-    """`action` is a word for programs. `loss` says what the step does not get back, if anything."""
+    """`action` is a word for programs. `loses` says what the step does not get back, if anything."""
 
     action: str
     message: str
-    loss: str | None = None
+    loses: str | None = None
     part: str | None = None
     source: Path | None = None
 

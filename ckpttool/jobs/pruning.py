@@ -20,12 +20,12 @@ from ckpttool.store.writer import exclusively
 class Pruning:
     entries: list[Entry]
     """ckpt's own, newest first."""
-    kept: dict[str, list[str]]
+    rules: dict[str, list[str]]
     """By id, the rules that keep an entry."""
 
     @property
     def dropped(self) -> list[Entry]:
-        return [entry for entry in self.entries if entry.id not in self.kept]
+        return [entry for entry in self.entries if entry.id not in self.rules]
 
 
 def prune(
@@ -48,7 +48,7 @@ def prune(
         pruning = Pruning([entry for entry in entries_of(location) if entry.reason != AUTOBACKUP], {})
         for rule, entries in _rules(pruning.entries, keep_last, keep_every, keep_best):
             for entry in entries:
-                pruning.kept.setdefault(entry.id, []).append(rule)
+                pruning.rules.setdefault(entry.id, []).append(rule)
         if apply and pruning.dropped:
             with transaction(location):
                 commit(location.site, Manifest(location.site.stem, drops=[entry.id for entry in pruning.dropped]))

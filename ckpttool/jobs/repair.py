@@ -1,7 +1,7 @@
 """Getting back all that can be got back of a damaged model."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from ckpttool.health.scan import OnProgress
 from ckpttool.health.verification import findings_of
 from ckpttool.jobs.verification import find_damaged
 from ckpttool.store.access import AnyPath
+from ckpttool.store.location import STATE
 from ckpttool.store.model_folder import with_temporaries
 from ckpttool.store.read_only import ReadOnly
 from ckpttool.store.writer import writing
@@ -23,8 +24,8 @@ from ckpttool.store.writer import writing
 @dataclass(frozen=True)
 class Repair:
     plan: Plan
-    findings: list[Finding]
-    """Those of the model as it is now."""
+    remaining: list[Finding]
+    """The findings of the model as it is now."""
     applied: bool = False
     kept: str | None = None
     """The id under which the history has the damaged files."""
@@ -32,14 +33,20 @@ class Repair:
     """The command that brings them back."""
 
     @property
+    def findings(self) -> list[Finding]:
+        """Those from before the repair."""
+        return self.plan.findings
+
+    @property
     def steps(self) -> list[Step]:
-        return self.plan.steps
+        """`data.dat` is a part only to the planner."""
+        return [replace(step, part=None) if step.part == STATE else step for step in self.plan.steps]
 
     @property
     def ok(self) -> bool:
         """Whether the model is now free of damage, with nothing left to do."""
         is_done = (self.applied or not self.plan.steps) and not self.plan.obstacle
-        return is_done and not any(finding.is_damage for finding in self.findings)
+        return is_done and not any(finding.is_damage for finding in self.remaining)
 
 
 def repair(

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from ckpttool import convert, init, open_checkpoint
+from ckpttool import convert, init, open_checkpoint, repair
 from ckpttool.formats.source import Source
 from ckpttool.formats.summary import Summary, read_summary
 from ckpttool.jobs.snapshots import snapshot
@@ -310,3 +310,10 @@ def test_the_plan_comes_first_and_says_where_the_damaged_files_are(ckpt, model):
     assert "The damaged files are kept in the history, as s1." in shown
     assert file_of(kept, "data").read_bytes() == damaged
     assert json.loads(ckpt("repair", model, "--json").out)["steps"] == []
+
+
+def test_the_result_in_python_has_the_meanings_of_the_json(model):
+    (model / "tiny_SAEHD_data.dat").unlink()
+    done = repair(model, apply=True)
+    assert ([finding.code for finding in done.findings], done.remaining) == (["missing-state"], [])
+    assert [(step.part, step.loses) for step in done.steps] == [(None, "the preview batch; the loss history")]

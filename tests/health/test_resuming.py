@@ -83,7 +83,7 @@ def test_training_ends_in_the_bits_of_an_unharmed_run(original, unharmed, tmp_pa
     HARMS[code](model)
     done = repair(model, apply=True)
     assert done.ok
-    assert code in {finding.code for finding in done.plan.findings}
+    assert code in {finding.code for finding in done.findings}
     assert resume(model, LAST) == unharmed
     assert verify(model).findings == []
 
@@ -93,7 +93,7 @@ def test_a_saehd_with_a_rebuilt_state_and_fresh_slots(model, tmp_path):
     init("saehd", tmp_path / "other", name="tiny", options=TINY | {"archi": "liae-ud", "d_dims": 2})
     shutil.copy(file_of(tmp_path / "other", "src_dst_opt"), model)
     done = repair(model, apply=True)
-    assert "shape-mismatch" in {finding.code for finding in done.plan.findings}
+    assert "shape-mismatch" in {finding.code for finding in done.findings}
     assert [step.action for step in done.plan.steps] == ["rebuild-state", "restart-slots"]
     Session(model, **FACE_PATHS).train(steps=1)
     trained = open_checkpoint(model)

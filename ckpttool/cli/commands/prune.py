@@ -33,7 +33,7 @@ def command(path: Path, apply: bool, **choices: Any) -> None:
         pruning = prune(path, apply=apply, **choices)
     if pruning.entries:
         fates = {entry.id: Text("drop", "red") for entry in pruning.dropped}
-        fates |= {entry_id: Text(f"keep: {', '.join(rules)}", "green") for entry_id, rules in pruning.kept.items()}
+        fates |= {entry_id: Text(f"keep: {', '.join(rules)}", "green") for entry_id, rules in pruning.rules.items()}
         out.print(entry_table(pruning.entries, fates))
     if not pruning.dropped:
         say("Nothing to drop.")

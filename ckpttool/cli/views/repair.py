@@ -7,7 +7,6 @@ from ckpttool.cli.views.findings import finding_document, print_findings
 from ckpttool.health.findings import tally
 from ckpttool.health.plan import Plan
 from ckpttool.jobs.repair import Repair
-from ckpttool.store.location import STATE
 
 
 def print_plan(plan: Plan) -> None:
@@ -16,9 +15,9 @@ def print_plan(plan: Plan) -> None:
         say("Plan", "bold")
     for number, step in enumerate(plan.steps, 1):
         say(f"  {number}. {step.message}.")
-        if step.loss:
-            say(f"     Loses {step.loss}.", "yellow")
-    if plan.steps and not any(step.loss for step in plan.steps):
+        if step.loses:
+            say(f"     Loses {step.loses}.", "yellow")
+    if plan.steps and not any(step.loses for step in plan.steps):
         say("Nothing is lost.")
     if plan.iterations_lost and not any(finding.is_error for finding in plan.findings):
         say("These are only warnings: if the previews look right, you may prefer to train on as it is.")
@@ -30,9 +29,9 @@ def print_plan(plan: Plan) -> None:
 
 def print_outcome(done: Repair) -> None:
     if done.applied:
-        print_findings(done.findings)
+        print_findings(done.remaining)
         verdict = "Repaired" if done.ok else "Repaired in part"
-        say(f"{verdict}. Verifying it again found {tally(done.findings) or 'nothing wrong'}.")
+        say(f"{verdict}. Verifying it again found {tally(done.remaining) or 'nothing wrong'}.")
         if done.kept:
             say(f"The damaged files are kept in the history, as {done.kept}.")
             say(f"To undo the repair, run `{done.undo}`.")
@@ -45,22 +44,22 @@ def repair_document(done: Repair) -> dict[str, Any]:
     steps = [
         {
             "action": step.action,
-            "part": None if step.part == STATE else step.part,
+            "part": step.part,
             "source": step.source and str(step.source),
             "message": step.message,
-            "loses": step.loss,
+            "loses": step.loses,
         }
-        for step in plan.steps
+        for step in done.steps
     ]
     return {
         "ok": done.ok,
         "applied": done.applied,
-        "findings": list(map(finding_document, plan.findings)),
+        "findings": list(map(finding_document, done.findings)),
         "steps": steps,
         "iteration": plan.result.iteration if plan.result else plan.iteration,
         "iterations_lost": plan.iterations_lost,
         "obstacle": plan.obstacle,
         "kept": done.kept,
         "undo": done.undo,
-        "remaining": list(map(finding_document, done.findings)),
+        "remaining": list(map(finding_document, done.remaining)),
     }
