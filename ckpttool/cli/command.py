@@ -1,6 +1,8 @@
 """What all commands share: flags, and the way from an error to an exit code."""
 
+import math
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +16,26 @@ from ckpttool.seeding import SEED_LIMIT
 
 REFUSED, FAILED = 2, 3
 
-PATH = click.Path(path_type=Path, readable=False)
+
+class _GivenPath(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if value == "":  # a script's unset variable, which would mean the current folder
+            self.fail("the path is empty. For the current folder, give a dot.", param, ctx)
+        return super().convert(value, param, ctx)
 
 
-def whole(low: int, high: int | None = None) -> Callable[[str], int]:
+PATH = _GivenPath(path_type=Path, readable=False)
+
+
+def whole(low: int, high: float = math.inf) -> Callable[[str], int]:
     """In place of click's IntRange, which speaks of "x>=0" in the help and of "a valid integer range" in errors."""
 
     def parse(given: str) -> int:
-        try:
-            return int(click.IntRange(low, high).convert(given, None, None))
-        except click.BadParameter:
-            allowed = f"of {low} or more" if high is None else f"from {low} to {high}"
-            raise click.BadParameter(f"{given!r} is not a whole number {allowed}.") from None
+        with suppress(ValueError):
+            if low <= (value := int(given)) <= high:
+                return value
+        allowed = f"of {low} or more" if high == math.inf else f"from {low} to {high}"
+        raise click.BadParameter(f"{given!r} is not a whole number {allowed}.")
 
     return parse
 

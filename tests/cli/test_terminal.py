@@ -69,6 +69,11 @@ def test_diff_has_no_columns_for_figures_that_it_lacks(ckpt, model, copy_of):
     assert ckpt("diff", model, other, code=1).out.splitlines()[-2:] == ["Tensor", "encoder/extra  added, 2"]
 
 
+def test_an_empty_path_is_not_the_current_folder(ckpt, model, monkeypatch):
+    monkeypatch.chdir(model)
+    assert "the path is empty" in ckpt("prune", "", "--apply", code=2).err
+
+
 @pytest.mark.parametrize("given", ["x", "-1", "1.5"])
 def test_a_count_is_refused_in_words(ckpt, model, given):
     assert "is not a whole number of 0 or more" in ckpt("prune", model, "--keep-last", given, code=2).err
