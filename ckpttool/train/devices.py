@@ -14,6 +14,7 @@ from ckpttool.backend import tf
 from ckpttool.errors import InputError
 
 _BFLOAT16_FROM = 8
+_NEWEST_FOR_2_22 = 9  # its build information does not say
 _BFLOAT16_CPU_FLAGS = {"avx512_bf16", "amx_bf16"}
 
 log = logging.getLogger(__name__)
@@ -115,9 +116,7 @@ def _generation(number: int) -> int:
 
 def _warn_if_too_new(number: int) -> None:
     """TensorFlow's own warning is lost with the rest of its log."""
-    built_for = tf.sysconfig.get_build_info().get("cuda_compute_capabilities", [])  # such as sm_89
-    generations = [int(major) for major in re.findall(r"_(\d+)\d", " ".join(built_for))]
-    if generations and _generation(number) > max(generations):
+    if tf.version.VERSION.startswith("2.22.") and _generation(number) > _NEWEST_FOR_2_22:
         log.warning("gpu:%d is newer than this TensorFlow, so the first step may take very long, or fail.", number)
 
 

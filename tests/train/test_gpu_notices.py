@@ -19,7 +19,7 @@ def gpus(monkeypatch):
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: cards)
     monkeypatch.setattr(tf.config, "set_visible_devices", Mock())
     monkeypatch.setattr(tf.config.experimental, "get_device_details", lambda card: {"compute_capability": card})
-    monkeypatch.setattr(tf.sysconfig, "get_build_info", lambda: {"cuda_compute_capabilities": ["sm_89", "compute_90"]})
+    monkeypatch.setattr(tf.version, "VERSION", "2.22.1")
     return cards
 
 
