@@ -14,16 +14,16 @@ from ckpttool.families.registry import AnyFamily
 from ckpttool.jobs.adapting import carried_over
 from ckpttool.jobs.opening import find_source
 from ckpttool.store.access import AnyPath
-from ckpttool.store.locate import destination
+from ckpttool.store.destinations import destination
 from ckpttool.store.location import Location
 from ckpttool.store.references import refuse_entry
+from ckpttool.store.site import PREVIEW
 from ckpttool.store.writer import Writer, writing
 from ckpttool.train.live_model import LiveModel
 from ckpttool.train.loading import read_stored
 from ckpttool.train.observer import Observer, Outcome
 from ckpttool.train.placement import Placement
 from ckpttool.train.precision import Precision
-from ckpttool.train.preview import PREVIEW_NAME
 from ckpttool.train.restore import Restored, restore
 from ckpttool.train.run import Run
 from ckpttool.train.schedule import DEFAULT_SAVE_EVERY, SaveSchedule
@@ -125,7 +125,7 @@ class Session:
         outcome = Outcome(target.path, self.iteration - first, self.iteration, run.losses)
         if writer is None or not writer.saves:
             return outcome
-        preview = target.site.sidecar / PREVIEW_NAME
+        preview = target.site.path(PREVIEW)
         return replace(outcome, saves=writer.saves, preview=preview if preview.is_file() else None, kept=writer.kept)
 
     def _target(self, output: AnyPath | None) -> Location:

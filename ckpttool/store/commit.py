@@ -7,11 +7,12 @@
 While a manifest stands, readers look through it (`pending_changes`) and the next writer finishes it (`recovery`).
 """
 
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from ckpttool.store import disk, entry_ids
 from ckpttool.store.manifest import Manifest, draft_path, fingerprint, publish, read_manifest, withdraw
-from ckpttool.store.site import Site
+from ckpttool.store.site import PREVIEW, Site
 
 
 def commit(site: Site, manifest: Manifest) -> None:
@@ -69,7 +70,9 @@ def _replace_files(site: Site, manifest: Manifest) -> None:
         if suffix == manifest.last:
             disk.sync_folder(site.sidecar)
             disk.sync_folder(site.folder)
-        disk.replace(staged, site.path(suffix))
+        # On Windows a viewer may hold the preview open, which must not stand in the model's way.
+        with suppress(PermissionError) if suffix == PREVIEW else nullcontext():
+            disk.replace(staged, site.path(suffix))
     disk.sync_folder(site.folder)
     if removals := [site.path(suffix) for suffix in _still_to_remove(site, manifest)]:
         for path in removals:

@@ -12,6 +12,7 @@ from typing import BinaryIO
 
 # A virus scanner or indexer on Windows holds a new file for a moment.
 _RETRY_PAUSES = (0.05, 0.1, 0.2, 0.5, 1, 2, 4)
+_JUNCTION = 0xA0000003  # IO_REPARSE_TAG_MOUNT_POINT, which `stat` has on Windows alone
 _SYNC_UNSUPPORTED = {errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EACCES, errno.EPERM, errno.EBADF}
 
 
@@ -60,12 +61,17 @@ def replace(source: Path, target: Path) -> None:
 
 def remove(path: Path) -> None:
     """Remove a file or a whole folder, if it is there."""
-    if path.is_dir() and not path.is_symlink():
+    if path.is_dir() and not is_link(path):
         for child in sorted(path.iterdir()):
             remove(child)
         _patiently(path.rmdir, path)
     else:
         _patiently(lambda: path.unlink(missing_ok=True), path)
+
+
+def is_link(folder: Path) -> bool:
+    """Whether it only points to a folder elsewhere. Windows' junctions do, but are no symbolic links."""
+    return folder.is_symlink() or getattr(folder.lstat(), "st_reparse_tag", None) == _JUNCTION
 
 
 def remove_if_empty(folder: Path) -> None:

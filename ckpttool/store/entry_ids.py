@@ -33,7 +33,7 @@ def unused(site: Site) -> Iterator[str]:
 def drop(site: Site, ids: Collection[str]) -> None:
     """The newest folder stays behind empty, so that its id never comes to mean another state."""
     for age, (each, folder) in enumerate(reversed(folders(site).items())):
-        if each in ids and age == 0 and not folder.is_symlink():
+        if each in ids and age == 0 and not disk.is_link(folder):
             for child in sorted(folder.iterdir()):
                 disk.remove(child)
             disk.sync_folder(folder)

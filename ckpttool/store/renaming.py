@@ -17,12 +17,12 @@ from ckpttool.store.manifest import Manifest, fingerprint
 from ckpttool.store.model_folder import ModelFolder
 from ckpttool.store.record import Record
 from ckpttool.store.recovery import transaction
-from ckpttool.store.site import SIDECAR, Site
+from ckpttool.store.site import PREVIEW, SIDECAR, Site
 from ckpttool.store.writer import Writer, writing
 
 _HISTORY = f"{SIDECAR}/history"
 # All that belongs to a model and that no save writes. The last three are DeepFaceLab's.
-_BELONGINGS = (_HISTORY, f"{SIDECAR}/preview.png", BACKUPS, "_history", "_model.dfm")
+_BELONGINGS = (_HISTORY, PREVIEW, BACKUPS, "_history", "_model.dfm")
 
 
 @contextmanager

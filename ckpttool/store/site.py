@@ -8,6 +8,7 @@ from pathlib import Path
 from ckpttool.errors import InputError
 
 SIDECAR = "_ckpt"
+PREVIEW = f"{SIDECAR}/preview.png"
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from ckpttool.store.manifest import Manifest, fingerprint, publish
 from ckpttool.store.read_only import ReadOnly
 from ckpttool.store.record import Progress, Record, write_record
 from ckpttool.store.recovery import OUT_OF_SPACE, recover, transaction
-from ckpttool.store.site import SIDECAR
+from ckpttool.store.site import PREVIEW
 from ckpttool.store.spelling import refuse_other_spelling
 from ckpttool.store.staging import Content, Receipt, content_of, stage
 from ckpttool.tensor import Array, Tensor
@@ -41,23 +41,21 @@ class Writer:
         self._last_save: tuple[dict[str, Receipt], Progress] | None = None
         self._turn, self._is_closed = threading.Lock(), False
 
-    def save(
-        self, checkpoint: Checkpoint, attachments: Mapping[str, bytes] | None = None, *, finite_only: bool = False
-    ) -> None:
-        """Replace what is there, whole or not at all. `attachments` go into the sidecar, by name."""
+    def save(self, checkpoint: Checkpoint, preview: bytes | None = None, *, finite_only: bool = False) -> None:
+        """Replace what is there, whole or not at all. `preview` is a PNG picture for the sidecar."""
         if finite_only or self.stamps:
             checkpoint = checkpoint.map(self._finite)
-        self.save_files(self.location.contents(checkpoint), Progress.of(checkpoint), checkpoint.nbytes, attachments)
+        self.save_files(self.location.contents(checkpoint), Progress.of(checkpoint), checkpoint.nbytes, preview)
 
     def save_files(
         self,
         contents: Mapping[str, Content],
         progress: Progress,
         nbytes: int,
-        attachments: Mapping[str, bytes] | None = None,
+        preview: bytes | None = None,
     ) -> None:
         """Like `save`, for ready files: by suffix, in the order in which they go live, and at least `nbytes` in all."""
-        attached = {f"{SIDECAR}/{name}": content_of(data) for name, data in (attachments or {}).items()}
+        attached = {PREVIEW: content_of(preview)} if preview else {}
         with self._taking_turn(), transaction(self.location):
             for suffix in () if self._last_save else sorted(contents.keys() - self.stamps.keys()):
                 refuse_other_spelling(self.site.path(suffix))
@@ -138,7 +136,7 @@ class Writer:
             if not np.isfinite(chunk).all():
                 raise WorkError(
                     f"{self.location.path}: not saved, because {part.name}/{key} holds NaN or infinity, "
-                    "which never replace a saved model. What was there is intact."
+                    "which never replace a saved model. What was there is intact. `ckpt verify` finds stored ones."
                 )
             return chunk
 

@@ -12,7 +12,6 @@ from ckpttool.families.user import blaming
 from ckpttool.nn.weight import Weight, standing_in
 from ckpttool.train.snapshot import Snapshot
 
-PREVIEW_NAME = "preview.png"
 _SAMPLES = 4
 
 

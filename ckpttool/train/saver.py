@@ -9,7 +9,6 @@ from typing import Self
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import InputError, WorkError
 from ckpttool.store.writer import Writer
-from ckpttool.train.preview import PREVIEW_NAME
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +55,7 @@ class Saver:
             log.warning("This save has no preview. %s", error)
             picture = None
         try:
-            self._writer.save(checkpoint, {PREVIEW_NAME: picture} if picture else {}, finite_only=True)
+            self._writer.save(checkpoint, picture, finite_only=True)
         except (InputError, OSError) as error:
             raise WorkError(f"{self._writer.location.path}: not saved, and the last save is intact. {error}") from error
         return Saved(checkpoint.iteration or 0, picture)

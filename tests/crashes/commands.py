@@ -109,7 +109,7 @@ def training(path, earlier_saves, links=True):
             patch.setattr(disk.os, "link", _refuse_link)
 
         def save():
-            writer.save(version(10 + writer.saves, ["encoder"]), {"preview.png": b"picture"}, finite_only=True)
+            writer.save(version(10 + writer.saves, ["encoder"]), b"picture", finite_only=True)
 
         for _ in range(earlier_saves):
             save()

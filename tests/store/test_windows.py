@@ -2,16 +2,21 @@
 
 import io
 import os
+import stat
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from ckpttool import InputError, convert, open_checkpoint, save_checkpoint
+from ckpttool.store import disk
 from ckpttool.store.catalog import entries_of
 from ckpttool.store.locate import find
+from ckpttool.store.writer import writing
+from tests.crashes import file_systems
 from tests.helpers import tree
 from tests.history.models import iteration_in, version
 
@@ -62,3 +67,28 @@ def test_a_backup_from_before_1970_counts_as_of_1970(tmp_path):
     for path in backup.rglob("*"):
         os.utime(path, (-100_000, -100_000))
     assert [entry.time for entry in entries_of(find(tmp_path))] == [datetime(1970, 1, 1, tzinfo=UTC)]
+
+
+def test_a_junction_is_removed_without_what_it_points_to(tmp_path, monkeypatch):
+    (junction := tmp_path / "junction").mkdir()
+    (junction / "weights").touch()
+    status, removed = SimpleNamespace(st_mode=stat.S_IFDIR, st_reparse_tag=0xA0000003), []
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "lstat", lambda _: status)
+        patch.setattr(Path, "unlink", lambda path, **_: removed.append(path))
+        disk.remove(junction)
+    assert removed == [junction]
+
+
+def test_a_preview_that_a_viewer_holds_open_costs_no_save(tmp_path, monkeypatch):
+    def hold(_source, target):
+        if Path(target).name == "preview.png":
+            raise PermissionError
+
+    save_checkpoint(version(1), tmp_path)
+    file_systems.before(monkeypatch, os, "replace", hold)
+    monkeypatch.setattr(disk.time, "sleep", lambda _seconds: None)
+    with writing(find(tmp_path), overwrite=True, keep=False) as writer:
+        writer.save(version(2), b"picture")
+    assert iteration_in(tmp_path) == 2
+    assert not find(tmp_path).site.manifest.exists()
