@@ -1,7 +1,7 @@
 """The one in-memory form of everything that ckpt reads and writes."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -47,6 +47,7 @@ class Part:
     name: str
     tensors: dict[str, Tensor]
     role: Role = "weights"
+    _: KW_ONLY
     path: Path | None = None
     roles: dict[str, TensorRole] = field(default_factory=dict)
     """By key, if the part was sorted out of a TensorFlow checkpoint or an .npz."""
@@ -81,6 +82,7 @@ class Checkpoint:
     options: dict[str, Any] = field(default_factory=dict)
     loss_history: Table = field(default_factory=Table)
     seed: int | None = None
+    _: KW_ONLY
     previews: Any = None
     """The batch of training pictures from which DeepFaceLab draws its preview."""
     extras: dict[Any, Any] = field(default_factory=dict)

@@ -21,13 +21,19 @@ import pytest
 import ckpttool
 from ckpttool import nn, optim
 from ckpttool.cli import main
-from tests.helpers import FACE_FLAGS, FACE_PATHS, rename_model
+from tests.helpers import FACE_FLAGS, FACE_PATHS, TINY, rename_model, set_flags
 from tests.manual import COMMANDS, MODULES, SURFACE, flags, public_members
 from tests.paths import FOLDERS, REFERENCE
 
 RELEASED = json.loads(SURFACE.read_bytes())
 HOW_TO_RECORD = "Document them, then record them: CKPT_RECORD=1 pytest tests/test_surface.py"
-PRIVATE_ARGUMENTS = {"on_plan"}
+PRIVATE_ARGUMENTS = {
+    ckpttool.repair: {"on_plan"},
+    ckpttool.Checkpoint: {"previews", "extras", "omitted"},
+    ckpttool.Part: {"path", "roles"},
+    nn.Randomness: {"share", "shares"},
+}
+RESULTS = (nn.LoadReport, optim.Tf1Report)  # users read these, and make none
 TF1, KERNEL = REFERENCE / "tf1-checkpoint", {"kernel": "weight"}
 
 # For each class with public members, the way in which a user gets one. It has the folder of a model.
@@ -81,7 +87,12 @@ JSON_LINES = {
     "devices": [""],
     "verify": ["lost"],
     "repair": ["lost"],
+    "init": [f"saehd fresh {shlex.join(set_flags(TINY))}"],
+    "snapshot": ["scratch"],
     "log": ["model"],
+    "restore": ["scratch s1"],
+    "prune": ["model"],
+    "report": ["lost --output report.html"],
     "diff": ["model@s1 model"],
     "edit": ["model --set batch_size=3 --output edited"],
     "average": ["model model@s1 --output mean"],
@@ -128,7 +139,7 @@ def arguments(function):
     for position, each in enumerate(inspect.signature(function).parameters.values(), 1):
         if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
             words.append("*" if each.kind == each.VAR_POSITIONAL else "**")
-        elif each.name not in PRIVATE_ARGUMENTS:
+        elif each.name not in PRIVATE_ARGUMENTS.get(function, ()):
             words += [f"{each.name}@{position}"] * (each.kind != each.KEYWORD_ONLY)
             words += [f"{each.name}="] * (each.kind != each.POSITIONAL_ONLY)
             words += [f"!{each.name}"] * (each.default is each.empty)
@@ -138,7 +149,8 @@ def arguments(function):
 def described(thing):
     if isinstance(thing, type) and issubclass(thing, Exception):
         return [base.__name__ for base in thing.__mro__[1:-2]]  # users catch these, and make none
-    return arguments(thing) if callable(thing) and thing.__module__.startswith("ckpttool") else []
+    is_ours = callable(thing) and thing.__module__.startswith("ckpttool")
+    return arguments(thing) if is_ours and thing not in RESULTS else []
 
 
 def usage(command):
@@ -183,10 +195,11 @@ def test_commands_and_flags():
 
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
-    """What JSON_LINES name. None of the lines changes one."""
+    """What JSON_LINES name. The lines change none but `scratch`."""
     root = tmp_path_factory.mktemp("inputs")
     model, lost, two = (shutil.copytree(FOLDERS / "saehd-liae-ud", root / name) for name in ("model", "lost", "two"))
     ckpttool.edit(model, options={"batch_size": 4}, reinit=["inter_B"])
+    shutil.copytree(model, root / "scratch")
     without_state(lost)
     rename_model(two, "tiny", "other")
     ckpttool.convert(model, two)

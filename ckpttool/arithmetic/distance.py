@@ -17,7 +17,7 @@ class Distance:
     """From a to b, over the places where both are finite. The sum of two is that of their values end to end."""
 
     differs: bool = False
-    largest: float = 0.0
+    largest_difference: float = 0.0
     non_finite: int = 0
     """How many places differ because one side is NaN or infinite. The same NaN on both sides is no difference."""
     a_squared: float = 0.0
@@ -28,7 +28,7 @@ class Distance:
     def __add__(self, other: "Distance") -> "Distance":
         return Distance(
             self.differs or other.differs,
-            max(self.largest, other.largest),
+            max(self.largest_difference, other.largest_difference),
             self.non_finite + other.non_finite,
             self.a_squared + other.a_squared,
             self.b_squared + other.b_squared,

@@ -26,7 +26,7 @@ def checked_weights(weights: Sequence[float] | None, count: int) -> Sequence[flo
     if weights is None:
         return [1.0] * count
     if len(weights) != count:
-        raise InputError(f"There are {count} models, but {len(weights)} weights. Give one weight for each.")
+        raise InputError(f"There are {count} models, so give {count} weights, not {len(weights)}.")
     if not math.isfinite(size := sum(map(abs, weights))):
         raise InputError("The weights must be finite numbers, such as 1,2.")
     if abs(math.fsum(weights)) <= 1e-12 * size:  # 0.1 + 0.2 - 0.3 is not quite 0

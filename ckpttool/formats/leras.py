@@ -28,7 +28,7 @@ def read_part(source: Source, name: str) -> Part:
     with within_limits(source):
         require_tensor_names(tensors)
     is_optimizer = STEP_KEY in tensors or is_optimizer_name(name)
-    return Part(name, tensors, "optimizer" if is_optimizer else "weights", source.path)
+    return Part(name, tensors, "optimizer" if is_optimizer else "weights", path=source.path)
 
 
 def is_optimizer_name(part: str) -> bool:

@@ -57,7 +57,7 @@ def by_role(
     tensors: Mapping[str, Tensor], roles: Mapping[str, TensorRole], omitted: Iterable[Omitted], path: Path
 ) -> Checkpoint:
     """A checkpoint with the weights in one part, and all else in another."""
-    weights, optimizer = Part(WEIGHTS, {}, "weights", path), Part(OPTIMIZER, {}, "optimizer", path)
+    weights, optimizer = Part(WEIGHTS, {}, "weights", path=path), Part(OPTIMIZER, {}, "optimizer", path=path)
     for key, tensor in tensors.items():
         part = weights if roles[key].kind == "weight" else optimizer
         part.tensors[key], part.roles[key] = tensor, roles[key]

@@ -86,7 +86,7 @@ def require_shards(paths: Sequence[Path], index: Path) -> list[Source]:
 def read_only(path: Path | str, kind: str) -> InputError:
     return InputError(
         f"{path}: ckpt reads {kind} but never changes one. "
-        "Write elsewhere with --output, or make a copy to work on with `ckpt convert`."
+        "Make a copy to work on with `ckpt convert`, or give --output if the command has it."
     )
 
 

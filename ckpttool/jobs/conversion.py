@@ -16,7 +16,7 @@ from ckpttool.jobs.adapting import adapted, omissions
 from ckpttool.jobs.opening import find_source
 from ckpttool.jobs.progress import OnProgress, counted
 from ckpttool.store.access import AnyPath
-from ckpttool.store.locate import destination
+from ckpttool.store.destinations import destination
 from ckpttool.store.location import Location
 from ckpttool.store.references import refuse_entry
 from ckpttool.store.writer import writing
@@ -47,7 +47,7 @@ def convert(
     model: str | None = None,
     to: Format | None = None,
     dtype: Any = None,
-    optimizer: bool = True,
+    keep_optimizer: bool = True,
     keep_previews: bool = False,
     max_shard_size: int | None = None,
     force: bool = False,
@@ -74,7 +74,7 @@ def convert(
     with writing(location, overwrite=force, keep=in_place or location.path.is_dir()) as writer:
         if in_place:
             checkpoint = origin.read().whole()  # taking the lock may have finished an interrupted save
-        if not optimizer:
+        if not keep_optimizer:
             checkpoint = _without_optimizers(checkpoint, origin)
         cast = Cast(resolve_dtype(dtype or "float32"))
         if dtype:

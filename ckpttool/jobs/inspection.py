@@ -15,7 +15,8 @@ from ckpttool.optim.keys import EMA, parse_slot_key, rules_for
 from ckpttool.store.access import AnyPath
 from ckpttool.store.catalog import Entry, entries_of
 from ckpttool.store.discovery import split_stem
-from ckpttool.store.locate import find_all, full_name, split_reference
+from ckpttool.store.entry_paths import split_reference
+from ckpttool.store.locate import find_all, full_name
 from ckpttool.store.location import Location
 from ckpttool.store.model_folder import ModelFolder
 from ckpttool.tensor import Tensor

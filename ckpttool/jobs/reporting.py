@@ -18,7 +18,8 @@ from ckpttool.report.histograms import SHOWN_PARTS, weight_values
 from ckpttool.report.page import Subject, render
 from ckpttool.report.pictures import preview_strips
 from ckpttool.store.access import AnyPath
-from ckpttool.store.locate import find, split_reference
+from ckpttool.store.entry_paths import split_reference
+from ckpttool.store.locate import find
 from ckpttool.store.location import Location
 from ckpttool.store.plain_file import write_whole
 

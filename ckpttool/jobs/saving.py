@@ -9,7 +9,7 @@ from ckpttool.formats.detect import Format
 from ckpttool.jobs.adapting import carried_over
 from ckpttool.jobs.progress import OnProgress, counted
 from ckpttool.store.access import AnyPath
-from ckpttool.store.locate import destination
+from ckpttool.store.destinations import destination
 from ckpttool.store.location import Location
 from ckpttool.store.references import refuse_entry
 from ckpttool.store.writer import Writer, writing

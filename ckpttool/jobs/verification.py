@@ -9,7 +9,8 @@ from ckpttool.health.scan import OnProgress
 from ckpttool.health.verification import examine
 from ckpttool.jobs.opening import find_source
 from ckpttool.store.access import AnyPath
-from ckpttool.store.locate import file_destination, find
+from ckpttool.store.destinations import file_destination
+from ckpttool.store.locate import find
 from ckpttool.store.location import Location
 from ckpttool.store.remains import find_even_if_lost
 

@@ -1,7 +1,7 @@
 """The random draws inside a training step."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from ckpttool import seeding
 from ckpttool.backend import Value, tf
@@ -18,6 +18,7 @@ class Randomness:
 
     seed: int
     iteration: Value
+    _: KW_ONLY
     share: Value = 0
     shares: int = 1
 

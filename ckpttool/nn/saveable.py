@@ -13,7 +13,8 @@ from ckpttool.errors import InputError, concerning
 from ckpttool.formats.dtypes import resolve_dtype
 from ckpttool.nn.weight import Weight
 from ckpttool.store.access import AnyPath, read_checkpoint
-from ckpttool.store.locate import file_destination, file_exists
+from ckpttool.store.destinations import file_destination
+from ckpttool.store.locate import file_exists
 from ckpttool.store.writer import writing
 from ckpttool.tensor import Tensor
 

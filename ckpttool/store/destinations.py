@@ -16,6 +16,9 @@ from ckpttool.store.single_files import SafetensorsFile, WeightFile
 from ckpttool.store.site import Site
 from ckpttool.store.spelling import refuse_other_spelling
 
+# Whoever gives such a name hopes for that format, and not for a folder.
+_OTHER_PROGRAMS = {".bin", ".dfm", ".gguf", ".h5", ".keras", ".onnx", ".pb", ".pt", ".pth", ".tflite"}
+
 
 def destination(
     path: Path, checkpoint: Checkpoint, to: Format | None = None, max_shard_size: int | None = None
@@ -24,8 +27,9 @@ def destination(
     ending = path.suffix.lower()
     if to not in (None, "leras", "safetensors"):
         raise InputError(f"{path}: ckpt does not write {to}. Choose leras or safetensors.")
-    if to is None and (kind := read_only_endings().get(ending)) and not path.is_dir():
-        if path.exists():
+    kind = read_only_endings().get(ending)
+    if to is None and (kind or ending in _OTHER_PROGRAMS) and not path.is_dir():
+        if kind and path.exists():
             raise read_only(path, kind)
         raise InputError(f"{path}: ckpt does not write {ending} files. Give a folder, or a name ending in {WHOLE}.")
     if max_shard_size is not None:

@@ -8,10 +8,7 @@ from ckpttool.errors import InputError
 from ckpttool.formats.registry import read_only_endings
 from ckpttool.formats.source import reading
 from ckpttool.store import discovery
-from ckpttool.store.destinations import destination as destination
-from ckpttool.store.destinations import file_destination as file_destination
-from ckpttool.store.entry_paths import split_reference as split_reference
-from ckpttool.store.entry_paths import unchangeable
+from ckpttool.store.entry_paths import split_reference, unchangeable
 from ckpttool.store.location import Location
 from ckpttool.store.model_folder import ModelFolder, model_folders
 from ckpttool.store.shards import WHOLE, safetensors_in, sharded_model

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, TypeAlias
 import xxhash
 
 from ckpttool.errors import InputError
+from ckpttool.formats import bounds
 from ckpttool.formats.sink import Sink
 from ckpttool.formats.source import Source
 from ckpttool.store import disk
@@ -19,7 +20,7 @@ from ckpttool.tensor import raw_bytes
 
 Content: TypeAlias = Callable[[Sink], None]
 
-MALFORMED = (InputError, ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
+MALFORMED = (InputError, *bounds.MALFORMED)
 """What comes of taking apart a manifest or a record that is none."""
 
 _SYNC_BYTES = 16 << 20

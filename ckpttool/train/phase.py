@@ -91,7 +91,7 @@ class PhaseRunner:
         share = tf.cast(replica_number(), tf.int64) * setup.pieces + piece
         seed, shares = derive(setup.seed, "phase", self._number), setup.placement.replicas * setup.pieces
         with multiplying_in(setup.dtype):
-            return self._phase.objective(inputs, setup.randomness(seed, iteration, share, shares))
+            return self._phase.objective(inputs, setup.randomness(seed, iteration, share=share, shares=shares))
 
     def _gradients(self, inputs: Inputs, iteration: Value, piece: Value, factor: Value) -> tuple[Gradients, Value]:
         phase, objective = self._phase, self._objective(inputs, iteration, piece)

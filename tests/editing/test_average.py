@@ -115,7 +115,7 @@ def test_the_result_has_a_type_that_holds_all_inputs(mean_of, dtypes, result):
     [
         ([2.0], "1,-1", "sum to zero"),
         ([2.0], "0,0", "sum to zero"),
-        ([2.0], "1,2,3", "2 models, but 3 weights"),
+        ([2.0], "1,2,3", "give 2 weights, not 3"),
         ([2.0], "1,nan", "finite numbers"),
         ([2.0], "1;2", "not a list of numbers"),
         ([2], "1,1", "w is int64 against float64"),

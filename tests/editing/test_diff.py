@@ -29,7 +29,7 @@ def by_numpy(a, b):
 
 
 def measures(found):
-    return [found.largest, found.relative_l2, found.cosine]
+    return [found.largest_difference, found.relative_l2, found.cosine]
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def test_nans_in_the_same_places_are_equal(pair):
     a, b = pair
     found, is_finite = distance(Tensor.of(a), Tensor.of(b)), np.isfinite(pair).all(0)
     assert found.differs != np.array_equal(a, b, equal_nan=True)
-    assert found.largest == np.abs(a[is_finite] - b[is_finite]).max(initial=0)
+    assert found.largest_difference == np.abs(a[is_finite] - b[is_finite]).max(initial=0)
     assert found.non_finite == np.count_nonzero(~np.isclose(a, b, equal_nan=True) & ~is_finite)
     assert not distance(Tensor.of(a), Tensor.of(a.astype("f2"))).differs
 
@@ -85,7 +85,7 @@ def test_nans_in_the_same_places_are_equal(pair):
 )
 def test_no_difference_is_lost_in_float64(a, b, largest):
     found = distance(Tensor.of(a), Tensor.of(b))
-    assert (found.differs, found.largest) == (True, largest)
+    assert (found.differs, found.largest_difference) == (True, largest)
 
 
 def test_added_removed_and_reshaped(ckpt, diff, files):

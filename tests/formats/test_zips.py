@@ -84,7 +84,7 @@ def test_two_model_folders(model):
 def test_it_is_never_written(ckpt, model, tmp_path, start, has_sidecar):
     path = zipped(model, start, extra={f"{start}tiny_SAEHD_ckpt/note": "x"} if has_sidecar else None)
     before = tree(tmp_path)
-    with pytest.raises(InputError, match=r"--output.*convert"), writing(find(path), overwrite=True, keep=True):
+    with pytest.raises(InputError, match=r"convert.*--output"), writing(find(path), overwrite=True, keep=True):
         pass
     assert "--output" in ckpt("convert", path, path, "--force", code=2).err
     assert tree(tmp_path) == before

@@ -39,8 +39,8 @@ def test_trained_in_every_form(ckpt, copy_of, tmp_path, folder):
     model = copy_of(folder)
     convert(model, tmp_path / "whole.safetensors", keep_previews=True)
     convert(model, tmp_path / "shards.safetensors", max_shard_size=300_000)
-    convert(model, tmp_path / "half.safetensors", dtype="bfloat16", optimizer=False)
-    convert(model, tmp_path / "weights", optimizer=False)
+    convert(model, tmp_path / "half.safetensors", dtype="bfloat16", keep_optimizer=False)
+    convert(model, tmp_path / "weights", keep_optimizer=False)
     shutil.make_archive(tmp_path / "model", "zip", tmp_path, "model")
     before = tree(tmp_path)
     forms = ["whole.safetensors", "shards.safetensors", "half.safetensors", "weights", "model.zip"]

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from ckpttool.store.locate import destination
+from ckpttool.store.destinations import destination
 from ckpttool.store.writer import writing
 from tests.history.models import version
 

@@ -77,7 +77,7 @@ def notices(monkeypatch):
 
 
 def test_weights_without_slots_get_a_fresh_optimizer(tmp_path, notices):
-    path = convert(TF1, tmp_path / "m.npy", optimizer=False).path
+    path = convert(TF1, tmp_path / "m.npy", keep_optimizer=False).path
     model = Critic(name="net")
     optimizer = Optimizer("adam", model.weights, name="opt")
     restore_tf1(TF1, model, optimizer, scope="discriminator", rename=RENAMES["discriminator"])

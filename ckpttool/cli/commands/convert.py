@@ -51,7 +51,7 @@ def command(src: Path, dst: Path, no_optimizer: bool, as_json: bool, **choices: 
       ckpt convert model.ckpt-1000 out/model.safetensors --max-shard-size 5GB
     """
     with byte_progress("Converting") as on_progress:
-        done = convert(src, dst, optimizer=not no_optimizer, on_progress=on_progress, **choices)
+        done = convert(src, dst, keep_optimizer=not no_optimizer, on_progress=on_progress, **choices)
     if as_json:
         print_json(conversion_document(done))
         return

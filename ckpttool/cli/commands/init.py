@@ -6,8 +6,8 @@ from typing import Any
 import click
 from rich.filesize import decimal
 
-from ckpttool.cli.command import PATH, Command, force_option, seed_option, set_option
-from ckpttool.cli.terminal import say
+from ckpttool.cli.command import PATH, Command, force_option, json_option, seed_option, set_option
+from ckpttool.cli.terminal import print_json, say
 from ckpttool.cli.views.progress import byte_progress
 from ckpttool.jobs.creation import DEFAULT_NAME, init
 
@@ -19,7 +19,8 @@ from ckpttool.jobs.creation import DEFAULT_NAME, init
 @set_option
 @seed_option
 @force_option
-def command(family: str, path: Path, **choices: Any) -> None:
+@json_option
+def command(family: str, path: Path, as_json: bool, **choices: Any) -> None:
     """Make a fresh model with its optimizer state.
 
     FAMILY is saehd, amp, quick96, xseg, or MODULE:CLASS for a model of your own.
@@ -31,4 +32,8 @@ def command(family: str, path: Path, **choices: Any) -> None:
     """
     with byte_progress("Initialising") as on_progress:
         made = init(family, path, on_progress=on_progress, **choices)
-    say(f"Wrote a fresh {made.family} model to {path} ({made.parameters:,} parameters, {decimal(made.nbytes)}).")
+    if as_json:
+        size = {"parameters": made.parameters, "bytes": made.nbytes}
+        print_json({"path": str(path), "name": made.name, "family": made.family, "seed": made.seed} | size)
+    else:
+        say(f"Wrote a fresh {made.family} model to {path} ({made.parameters:,} parameters, {decimal(made.nbytes)}).")

@@ -6,9 +6,9 @@ from typing import Any
 import click
 from rich.text import Text
 
-from ckpttool.cli.command import PATH, Command, model_option, whole
-from ckpttool.cli.terminal import out, say
-from ckpttool.cli.views.history import amount, entry_table
+from ckpttool.cli.command import PATH, Command, json_option, model_option, whole
+from ckpttool.cli.terminal import out, print_json, say
+from ckpttool.cli.views.history import amount, entry_document, entry_table
 from ckpttool.cli.views.progress import spinner
 from ckpttool.jobs.pruning import prune
 
@@ -20,7 +20,8 @@ from ckpttool.jobs.pruning import prune
 @click.option("--keep-every", type=whole(1), metavar="ITERS", help="Keep one entry for each ITERS iterations.")
 @click.option("--keep-best", type=whole(0), default=0, metavar="N", help="Keep the N with the lowest loss.")
 @click.option("--apply", is_flag=True, help="Drop the entries. Without it, only the plan is shown.")
-def command(path: Path, apply: bool, **choices: Any) -> None:
+@json_option
+def command(path: Path, apply: bool, as_json: bool, **choices: Any) -> None:
     """Drop the entries of a model's history that no rule keeps.
 
     Labelled entries and the newest healthy one always stay. DeepFaceLab's autobackups are never touched.
@@ -31,6 +32,10 @@ def command(path: Path, apply: bool, **choices: Any) -> None:
     """
     with spinner("Verifying the newest entries"):
         pruning = prune(path, apply=apply, **choices)
+    if as_json:
+        entries = [entry_document(each) | {"rules": pruning.rules.get(each.id, [])} for each in pruning.entries]
+        print_json({"applied": apply, "entries": entries})
+        return
     if pruning.entries:
         fates = {entry.id: Text("drop", "red") for entry in pruning.dropped}
         fates |= {entry_id: Text(f"keep: {', '.join(rules)}", "green") for entry_id, rules in pruning.rules.items()}

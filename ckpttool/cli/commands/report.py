@@ -6,8 +6,9 @@ from typing import Any
 import click
 from rich.filesize import decimal
 
-from ckpttool.cli.command import PATH, Command, force_option, model_option
-from ckpttool.cli.terminal import say
+from ckpttool.cli.command import PATH, Command, force_option, json_option, model_option
+from ckpttool.cli.terminal import print_json, say
+from ckpttool.cli.views.findings import finding_document
 from ckpttool.cli.views.progress import byte_progress
 from ckpttool.health.findings import tally
 from ckpttool.jobs.reporting import write_report
@@ -19,7 +20,8 @@ from ckpttool.jobs.reporting import write_report
 @model_option
 @click.option("--previews", is_flag=True, help="Show the training pictures that the model has stored.")
 @force_option
-def command(path: Path, output: Path, **choices: Any) -> None:
+@json_option
+def command(path: Path, output: Path, as_json: bool, **choices: Any) -> None:
     """Write one HTML page about a checkpoint, to post when asking for help.
 
     It has the findings, loss curves, parts, weight histograms, options and history, of a damaged model too.
@@ -32,4 +34,8 @@ def command(path: Path, output: Path, **choices: Any) -> None:
     """
     with byte_progress("Reading") as on_progress:
         done = write_report(path, output, on_progress=on_progress, **choices)
-    say(f"Wrote {done.path} ({decimal(done.nbytes)}). It shows {tally(done.findings) or 'a healthy checkpoint'}.")
+    if as_json:
+        findings = list(map(finding_document, done.findings))
+        print_json({"path": str(done.path), "bytes": done.nbytes, "findings": findings})
+    else:
+        say(f"Wrote {done.path} ({decimal(done.nbytes)}). It shows {tally(done.findings) or 'a healthy checkpoint'}.")

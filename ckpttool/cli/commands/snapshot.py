@@ -4,9 +4,9 @@ from pathlib import Path
 
 import click
 
-from ckpttool.cli.command import PATH, Command, model_option
-from ckpttool.cli.terminal import say
-from ckpttool.cli.views.history import described
+from ckpttool.cli.command import PATH, Command, json_option, model_option
+from ckpttool.cli.terminal import print_json, say
+from ckpttool.cli.views.history import described, entry_document
 from ckpttool.cli.views.progress import byte_progress
 from ckpttool.jobs.snapshots import snapshot
 
@@ -15,7 +15,8 @@ from ckpttool.jobs.snapshots import snapshot
 @click.argument("path", type=PATH)
 @model_option
 @click.option("--label", metavar="TEXT", help="A name to restore it by. Labelled snapshots are never pruned.")
-def command(path: Path, model: str | None, label: str | None) -> None:
+@json_option
+def command(path: Path, model: str | None, label: str | None, as_json: bool) -> None:
     """Keep a verified copy of a model in its history.
 
     \b
@@ -24,4 +25,7 @@ def command(path: Path, model: str | None, label: str | None) -> None:
     """
     with byte_progress("Copying") as on_progress:
         entry = snapshot(path, model=model, label=label, on_progress=on_progress)
-    say(f"Kept as {described(entry)} in {entry.path}")
+    if as_json:
+        print_json(entry_document(entry))
+    else:
+        say(f"Kept as {described(entry)} in {entry.path}")

@@ -120,13 +120,13 @@ def _measures(found: Distance) -> list[str]:
     moved = 100 * found.relative_l2
     return [
         "from 0" if not found.a_squared and moved else f"{moved:,.0f}%" if 100 <= moved < 1e7 else f"{moved:.3g}%",
-        f"{found.largest:.3g}",
+        f"{found.largest_difference:.3g}",
         "-" if math.isnan(found.cosine) else f"{found.cosine:.6f}",
     ]
 
 
 def _measures_document(found: Distance | None) -> dict[str, Any]:
-    values = (found.largest, found.relative_l2, found.cosine, found.non_finite) if found else (None,) * 4
+    values = (found.largest_difference, found.relative_l2, found.cosine, found.non_finite) if found else (None,) * 4
     return dict(zip(("largest_difference", "relative_l2", "cosine", "non_finite"), values, strict=True))
 
 

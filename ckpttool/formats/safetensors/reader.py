@@ -123,7 +123,8 @@ def _parts(path: Path, document: Any, tensors: dict[str, Tensor]) -> dict[str, P
             raise ValueError(f"part {name!r} stands twice, or has the role {role!r}")
         require_name(name)
         own = {key: unclaimed.pop(layout.tensor_name(name, key, has_one_namespace=is_flat)) for key in entry["keys"]}
-        parts[name] = Part(name, own, role, path, {key: _role(each) for key, each in entry.get("roles", {}).items()})
+        roles = {key: _role(each) for key, each in entry.get("roles", {}).items()}
+        parts[name] = Part(name, own, role, path=path, roles=roles)
     if unclaimed:
         raise ValueError(f"it does not list {some_of(list(unclaimed))}")
     return parts
