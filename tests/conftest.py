@@ -1,6 +1,8 @@
+import functools
 import gc
 import os
 import shutil
+import sys
 from dataclasses import dataclass
 
 import pytest
@@ -57,3 +59,9 @@ def ckpt():
 def pytest_collection_modifyitems(items):
     """The files that build graphs go first, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: item.path.parent.name not in ("families", "train", "own", "cli"))
+
+
+def pytest_collection_finish():
+    """For its own error messages, TensorFlow records Python's stack with each operation. pytest's is deep."""
+    if tf_stack := sys.modules.get("tensorflow.python.util.tf_stack"):
+        tf_stack.extract_stack = functools.cache(tf_stack.extract_stack)

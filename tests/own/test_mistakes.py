@@ -1,5 +1,6 @@
 """What users are told when their own module is at fault."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -42,7 +43,7 @@ def test_a_checkpoint_causes_no_import(ckpt):
 
 def test_a_model_without_a_preview_trains_and_names_its_loss(ckpt):
     assert "Preview" not in ckpt(*RESUME, "--family", "line:Line").out
-    assert "Loss loss" in ckpt("inspect", "model").out
+    assert re.search(r"^Loss  \d", ckpt("inspect", "model").out, re.MULTILINE)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ import pytest
 
 from ckpttool import InputError, Observer, Session, WorkError, edit, open_checkpoint
 from ckpttool.store import disk
-from tests.families.formulas import face_batch
 from tests.helpers import FACE_FLAGS, FACE_PATHS, editing, stored, tree
 from tests.paths import FACES, ROOT
 from tests.train import small
@@ -55,14 +54,15 @@ def test_how_far_and_how_often(tmp_path):
     assert recorder.saves == [28, 29]
 
 
-def test_a_non_finite_loss_leaves_the_last_save(ckpt, model, tmp_path):
-    arrays = face_batch(0, 8, 64)
-    arrays["target_dst"][7] = np.nan
+def test_a_non_finite_loss_leaves_the_last_save(ckpt, tmp_path):
+    model = small.make(tmp_path, batch_size=2)
+    arrays = dict(np.load(tmp_path / "data.npz"))
+    arrays["label"][7] = np.nan
     np.savez(tmp_path / "data.npz", **arrays)
-    flags = ["--data", tmp_path / "data.npz", "--no-shuffle", "--steps", 9, "--save-every", 2]
-    assert "not finite at iteration 23" in (error := ckpt("resume-train", model, *flags, code=3).err)
-    assert "NaN or infinity in target_dst" in error
-    assert open_checkpoint(model).iteration == 22
+    error = ckpt("resume-train", *small.flags(model), "--no-shuffle", "--steps", 9, "--save-every", 2, code=3).err
+    assert "not finite at iteration 4" in error
+    assert "NaN or infinity in label" in error
+    assert open_checkpoint(model).iteration == 3
 
 
 def test_a_non_finite_slot_is_never_saved(ckpt, model, tmp_path):
