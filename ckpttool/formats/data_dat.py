@@ -1,5 +1,6 @@
 """DeepFaceLab's `data.dat`: a model's iteration, options, loss history and preview batch."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import DamageError
 from ckpttool.formats.bounds import require_options, require_state, unreadable, within_limits
 from ckpttool.formats.detect import require_pickle
+from ckpttool.formats.loss_filler import filled_up, without_filler
 from ckpttool.formats.pickles import read_pickle, write_pickle
 from ckpttool.formats.sink import Sink
 from ckpttool.formats.source import Source
@@ -28,7 +30,7 @@ def read_state(source: Source) -> Checkpoint:
                 )
                 with within_limits(source):
                     require_state(checkpoint)
-                return checkpoint
+                return replace(checkpoint, loss_history=without_filler(history))
     raise DamageError(source.path, "not-a-checkpoint", "this pickle holds no model's iteration, options and losses")
 
 
@@ -56,7 +58,7 @@ def write_state(checkpoint: Checkpoint, sink: Sink) -> None:
     state = {
         "iter": stored_iteration(checkpoint),
         "options": checkpoint.options,
-        "loss_history": checkpoint.loss_history,
+        "loss_history": filled_up(checkpoint),
         "sample_for_preview": checkpoint.previews,
     }
     write_pickle(state | checkpoint.extras, sink)
