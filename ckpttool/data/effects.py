@@ -52,6 +52,7 @@ def motion_blur(picture: Array, random: np.random.Generator) -> Array:
     # A line of even length covers half of each end pixel, so that the picture stays in line with its mask.
     line[centre] = np.clip((length + 1) / 2 - np.abs(np.arange(side) - centre), 0, 1)
     kernel = cv2.warpAffine(line, cv2.getRotationMatrix2D((centre, centre), degrees, 1), (side, side))
+    kernel = kernel + kernel[::-1, ::-1]  # OpenCV 4 rounds the coordinates, and more to one side
     return cv2.filter2D(picture, -1, kernel / kernel.sum())
 
 
