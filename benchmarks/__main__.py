@@ -1,8 +1,8 @@
 """Every benchmark, or those named. TMPDIR chooses the disk, which needs 40 GB free for the two `_large` ones."""
 
-import importlib
 import os
 import platform
+import subprocess
 import sys
 import tempfile
 from importlib.metadata import version
@@ -29,5 +29,7 @@ print(platform.machine(), os.cpu_count(), "cores, Python", platform.python_versi
 for name in names:
     module, *arguments = BENCHMARKS[name]
     print(f"\n== {name}", flush=True)
+    # A process for each, because a command's peak memory starts from that of the process that ran it.
     with tempfile.TemporaryDirectory() as work:
-        importlib.import_module(module).main(Path(work), *arguments)
+        call = f"import {module}, pathlib; {module}.main(pathlib.Path({work!r}), *{arguments})"
+        subprocess.run([sys.executable, "-u", "-c", call], cwd=Path(__file__).parent, check=True)

@@ -55,8 +55,17 @@ def net_run(command: Command, start_up: Command, work: Path) -> Run:
     for folder in [*work.glob("*/out"), *work.glob("*/**/*_ckpt/history")]:
         shutil.rmtree(folder)
     os.sync()
+    read_into_cache(next(each for each in command if isinstance(each, Path)))
     overhead, whole = run(start_up), run(command)
     return Run(whole.seconds - overhead.seconds, whole.megabytes)
+
+
+def read_into_cache(source: Path) -> None:
+    """The run before may have pushed a large source out, which would count against whoever comes next."""
+    for path in [source] if source.is_file() else source.glob("*.*"):
+        with path.open("rb") as file:
+            while file.read(1 << 20):
+                pass
 
 
 def report(title: str, ours: tuple[Run, ...], copies: tuple[Run, ...]) -> None:

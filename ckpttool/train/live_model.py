@@ -84,7 +84,10 @@ class LiveModel:
         return self.previewer.png(snapshot.take(self.model), next(iter(self.placement.devices)))
 
     def capture(self, *, lasting: bool) -> tuple[Checkpoint, Callable[[], bytes | None]]:
-        """The whole state, and a way to draw its preview. Only a `lasting` one may be used after the next step."""
+        """The whole state, and a way to draw its preview.
+
+        Only a `lasting` one may be used after the next step: once, and after the preview is drawn.
+        """
         history = self.state.loss_history.extended(self._new_losses)
         extras = self.state.extras | ({SCALES_KEY: scales} if (scales := self.trainer.loss_scales) else {})
         self.state = replace(self.state, iteration=self.iteration, loss_history=history, extras=extras)

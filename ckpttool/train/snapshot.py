@@ -20,8 +20,11 @@ def take(model: Family, device: str | None = None) -> Snapshot:
 
 
 def parts_of(model: Family, snapshot: Snapshot) -> list[Part]:
+    """For one save: all but scalars leave the snapshot as they are read, which frees or even spares their copies."""
+
     def tensor(weight: Weight) -> Tensor:
-        return Tensor.deferred(weight.dtype, weight.shape, lambda: memoryview(snapshot[weight]))
+        fetch = snapshot.pop if weight.shape else snapshot.__getitem__
+        return Tensor.deferred(weight.dtype, weight.shape, lambda: memoryview(fetch(weight)))
 
     return [
         Part(name, {key: tensor(weight) for key, weight in holder.weights_by_key.items()}, holder.role)

@@ -9,7 +9,7 @@ from unittest.mock import Mock
 import pytest
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
-from ckpttool import InputError, Observer, WorkError, open_checkpoint
+from ckpttool import InputError, Observer, WorkError, convert, open_checkpoint
 from ckpttool.store import commit, disk
 from ckpttool.store.writer import Writer
 from ckpttool.train import memory, run
@@ -52,6 +52,15 @@ def test_a_save_holds_its_own_moment_while_training_goes_on(tmp_path, gate):
     assert previews[0] == next(blocking.glob("*_ckpt/preview.png")).read_bytes() != previews[1]
     small.session(blocking).train(steps=3)
     assert stored(model) == stored(blocking)
+
+
+@pytest.mark.parametrize("shard_size", [None, 200])
+def test_safetensors_are_saved_in_the_background_too(tmp_path, shard_size):
+    model = small.make(tmp_path, ema_decay=0.5, ema_debias=True)
+    path = convert(model, tmp_path / "m.safetensors", max_shard_size=shard_size).path
+    small.session(path).train(steps=3, save_every=2)
+    small.session(model).train(steps=2)
+    assert exact(small.values(f"{path}@3")) == exact(small.values(model))
 
 
 def test_a_save_in_flight_finishes_when_the_run_fails(tmp_path, gate):
