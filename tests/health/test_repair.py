@@ -219,7 +219,8 @@ def test_amps_inters_come_from_any_iteration(ckpt, copy_of):
     model = copy_of("amp")
     snapshot(model)
     with editing(file_of(model, "data")) as state:
-        state["iter"] = 99
+        state["iter"] = 100
+        state["loss_history"] *= 5
     expected = stored(model)
     zero_fill(file_of(model, "inter_src"))
     assert repaired(ckpt, model)["iterations_lost"] == 0
