@@ -1,13 +1,10 @@
 """Results go to stdout; progress, notices and errors go to stderr."""
 
-import json
 import logging
 import re
 import sys
 import textwrap
-from typing import Any
 
-import click
 from rich.console import Console
 from rich.text import Text
 
@@ -50,10 +47,6 @@ def _fitted(message: str, console: Console) -> str:
         glued, console.width, subsequent_indent=margin, break_long_words=False, break_on_hyphens=False
     )
     return "\n".join(lines).replace("\0", " ")
-
-
-def print_json(document: Any) -> None:
-    click.echo(json.dumps(document, allow_nan=False, indent=2 if out.is_terminal else None))
 
 
 class _Notices(logging.Handler):

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from ckpttool.cli.command import PATH, Command, force_option, json_option, models_option
-from ckpttool.cli.terminal import print_json
+from ckpttool.cli.strict_json import print_json
 from ckpttool.cli.views.editing import average_document, print_average
 from ckpttool.cli.views.progress import byte_progress
 from ckpttool.jobs.averaging import average

@@ -8,7 +8,8 @@ import click
 from rich.filesize import decimal
 
 from ckpttool.cli.command import PATH, Command, force_option, json_option, model_option
-from ckpttool.cli.terminal import print_json, say
+from ckpttool.cli.strict_json import print_json
+from ckpttool.cli.terminal import say
 from ckpttool.cli.views.document import conversion_document
 from ckpttool.cli.views.progress import byte_progress
 from ckpttool.jobs.conversion import convert
@@ -56,7 +57,7 @@ def command(src: Path, dst: Path, no_optimizer: bool, as_json: bool, **choices: 
         print_json(conversion_document(done))
         return
     shards = f" in {len(done.files) - 1:,} shards" if done.format == "safetensors" and len(done.files) > 1 else ""
-    what = f"the folder {done.path}" if done.path.is_dir() else done.path  # even if it is named model.pt
+    what = f"the folder {done.path}" if done.path.is_dir() else done.path
     say(f"Wrote {what} ({done.format}{shards}, {done.tensors:,} tensors, {decimal(done.nbytes)}).")
     if done.largest_error_in:
         say(f"The largest rounding error is {done.largest_error:.3g}, in {done.largest_error_in}.")

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from ckpttool.cli.command import PATH, Command, json_option, models_option
-from ckpttool.cli.terminal import print_json
+from ckpttool.cli.strict_json import print_json
 from ckpttool.cli.views.difference import difference_document, print_difference
 from ckpttool.cli.views.progress import byte_progress
 from ckpttool.jobs.comparison import diff

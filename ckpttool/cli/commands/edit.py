@@ -15,7 +15,7 @@ from ckpttool.cli.command import (
     seed_option,
     set_option,
 )
-from ckpttool.cli.terminal import print_json
+from ckpttool.cli.strict_json import print_json
 from ckpttool.cli.views.editing import edit_document, print_edit
 from ckpttool.cli.views.progress import byte_progress
 from ckpttool.jobs.editing import edit

@@ -6,7 +6,8 @@ from pathlib import Path
 import click
 
 from ckpttool.cli.command import PATH, REFUSED, Command, family_option, json_option, model_option
-from ckpttool.cli.terminal import complain, out, print_json
+from ckpttool.cli.strict_json import print_json
+from ckpttool.cli.terminal import complain, out
 from ckpttool.cli.views import details, overview
 from ckpttool.cli.views.document import inspection_document
 from ckpttool.errors import concerning

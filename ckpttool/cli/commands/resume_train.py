@@ -21,8 +21,8 @@ from ckpttool.cli.command import (
     whole,
 )
 from ckpttool.cli.signals import die_on_stop_signal, stop_now
-from ckpttool.cli.terminal import err, print_json, say
-from ckpttool.cli.views.document import strict
+from ckpttool.cli.strict_json import print_json
+from ckpttool.cli.terminal import err, say
 from ckpttool.cli.views.progress import spinner
 from ckpttool.cli.views.training import TrainingDisplay, format_losses, show_outcome
 from ckpttool.jobs.training import Session
@@ -97,7 +97,7 @@ def command(path: Path, no_shuffle: bool, dry_run: bool, as_json: bool, **choice
     with TrainingDisplay() as display:
         outcome = session.train(observer=display, **run)
     if as_json:
-        print_json(strict(asdict(outcome)))
+        print_json(asdict(outcome))
     else:
         show_outcome(outcome, was_stopped=bool(display.signal))
     if display.signal:
@@ -111,7 +111,7 @@ def _dry_run(session: Session, path: Path, as_json: bool) -> None:
             file.write(picture)
         outcome = replace(outcome, preview=Path(file.name))
     if as_json:
-        print_json(strict(asdict(outcome)))
+        print_json(asdict(outcome))
         return
     say(f"Iteration {outcome.iteration:,}: {format_losses(outcome.losses)}. Nothing was trained or saved.")
     if outcome.preview:

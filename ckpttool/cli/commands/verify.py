@@ -6,7 +6,8 @@ import click
 from rich.filesize import decimal
 
 from ckpttool.cli.command import PATH, Command, json_option, model_option
-from ckpttool.cli.terminal import print_json, say
+from ckpttool.cli.strict_json import print_json
+from ckpttool.cli.terminal import say
 from ckpttool.cli.views.findings import finding_document, print_findings
 from ckpttool.cli.views.progress import byte_progress
 from ckpttool.health.findings import tally

@@ -9,9 +9,9 @@ from typing import Any
 
 from ckpttool.arithmetic.difference import Difference, Pair, TensorDifference, overall
 from ckpttool.arithmetic.distance import Distance
+from ckpttool.cli.strict_json import strict
 from ckpttool.cli.terminal import out, say, text
 from ckpttool.cli.views.details import as_sides, print_rows
-from ckpttool.cli.views.document import strict
 from ckpttool.tensor import Tensor
 
 _SHOWN_TENSORS = 8
@@ -38,7 +38,7 @@ def print_difference(found: Difference, *, with_all_tensors: bool) -> None:
         out.print("", text(" ".join(notes), "dim"), sep="\n")
 
 
-def difference_document(found: Difference) -> Any:
+def difference_document(found: Difference) -> dict[str, Any]:
     parts = [
         {"name": name, "role": tensors[0].role, "tensors": len(tensors), "differing": _count(tensors)}
         | _measures_document(overall(tensors) if any(each.distance for each in tensors) else None)
@@ -51,7 +51,7 @@ def difference_document(found: Difference) -> Any:
         for each in found.differing
     ]
     head = {"identical": found.identical, "family": found.family._asdict(), "iteration": found.iteration._asdict()}
-    return strict(head | {"options": options_document(found.options), "parts": parts, "tensors": tensors})
+    return head | {"options": options_document(found.options), "parts": parts, "tensors": tensors}
 
 
 def options_document(options: Mapping[str, Pair]) -> dict[str, Any]:

@@ -1,10 +1,7 @@
 """The `--json` of `ckpt inspect` and `ckpt convert`. Scripts depend on these keys."""
 
-import math
 from dataclasses import asdict
 from typing import Any
-
-import numpy as np
 
 from ckpttool.checkpoint import Checkpoint, Part, TensorRole
 from ckpttool.cli.views.findings import finding_document
@@ -13,12 +10,11 @@ from ckpttool.jobs.conversion import Conversion
 from ckpttool.jobs.graph import LayerSummary
 from ckpttool.jobs.inspection import Inspection, matching_tensors, optimizer_summary
 from ckpttool.jobs.lost_options import inferred_options
-from ckpttool.tensor import Tensor
 
 
 def inspection_document(
     inspection: Inspection, pattern: str | None, with_statistics: bool, layers: list[LayerSummary] | None
-) -> Any:
+) -> dict[str, Any]:
     checkpoint = inspection.checkpoint
     history = checkpoint.loss_history
     document = {
@@ -37,23 +33,21 @@ def inspection_document(
         "parts": [_part(checkpoint, part, pattern, with_statistics) for part in checkpoint.parts.values()],
         "omitted": list(map(asdict, checkpoint.omitted)),
     }
-    return strict(document if layers is None else document | {"layers": list(map(asdict, layers))})
+    return document if layers is None else document | {"layers": list(map(asdict, layers))}
 
 
-def conversion_document(done: Conversion) -> Any:
-    return strict(
-        {
-            "path": done.path,
-            "format": done.format,
-            "files": done.files,
-            "tensors": done.tensors,
-            "bytes": done.nbytes,
-            "largest_error": done.largest_error,
-            "largest_error_in": done.largest_error_in,
-            "omitted": list(map(asdict, done.omitted)),
-            "kept": done.kept,
-        }
-    )
+def conversion_document(done: Conversion) -> dict[str, Any]:
+    return {
+        "path": done.path,
+        "format": done.format,
+        "files": done.files,
+        "tensors": done.tensors,
+        "bytes": done.nbytes,
+        "largest_error": done.largest_error,
+        "largest_error_in": done.largest_error_in,
+        "omitted": list(map(asdict, done.omitted)),
+        "kept": done.kept,
+    }
 
 
 def _part(checkpoint: Checkpoint, part: Part, pattern: str | None, with_statistics: bool) -> dict[str, Any]:
@@ -72,21 +66,3 @@ def _part(checkpoint: Checkpoint, part: Part, pattern: str | None, with_statisti
 
 def _role(role: TensorRole | None) -> dict[str, Any]:
     return {"role": role.kind, "of": role.owner, "slot": role.slot, "variable": role.label} if role else {}
-
-
-def strict(value: Any) -> Any:
-    """`value` in JSON's own types, with null for numbers that are not finite."""
-    match value:
-        case Tensor():
-            return strict(value.read().tolist())
-        case np.generic():
-            return strict(value.item())
-        case float():
-            return value if math.isfinite(value) else None
-        case dict():
-            return {str(key): strict(item) for key, item in value.items()}
-        case list() | tuple() | set():
-            return list(map(strict, value))
-        case None | int() | str():
-            return value
-    return str(value)

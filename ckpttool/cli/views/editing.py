@@ -6,7 +6,6 @@ from typing import Any
 
 from ckpttool.cli.terminal import say
 from ckpttool.cli.views.difference import option_change, options_document
-from ckpttool.cli.views.document import strict
 from ckpttool.jobs.averaging import Average
 from ckpttool.jobs.editing import Edit
 from ckpttool.jobs.saving import Saved
@@ -25,14 +24,14 @@ def print_average(done: Average) -> None:
     _print_saved(done.saved, lines)
 
 
-def edit_document(done: Edit) -> Any:
+def edit_document(done: Edit) -> dict[str, Any]:
     changes = {"options": options_document(done.options), "changes": list(_changes(done))}
-    return strict(asdict(done.saved) | changes)
+    return asdict(done.saved) | changes
 
 
-def average_document(done: Average) -> Any:
+def average_document(done: Average) -> dict[str, Any]:
     inputs = list(map(asdict, done.inputs))
-    return strict(asdict(done.saved) | {"inputs": inputs, "base": done.base, "tensors": done.tensors})
+    return asdict(done.saved) | {"inputs": inputs, "base": done.base, "tensors": done.tensors}
 
 
 def _changes(done: Edit) -> Iterator[str]:
