@@ -37,7 +37,7 @@ def mend_state(mending: Mending, given: Mapping[str, Any]) -> None:
         raise NoRepairError
     model = mending.model = replace(mending.model, iteration=mending.iteration or 1)
     if mending.live.checkpoint.iteration == 0:
-        mending.done(Step("set-iteration", f"Set the iteration to {model.iteration:,}", part=STATE))
+        mending.done(Step("set-iteration", f"Set the iteration to {model.iteration:,}"))
         return
     sound = model.with_parts(part for name, part in model.parts.items() if name not in mending.broken)
     older = next((copy.checkpoint for copy in mending.donors.earlier(mending.iteration, STATE)), None)
@@ -47,7 +47,7 @@ def mend_state(mending: Mending, given: Mapping[str, Any]) -> None:
 def _set_options(mending: Mending, changes: Mapping[str, Any], how: str) -> None:
     mending.model = replace(mending.model, options=mending.model.options | dict(changes))
     settings = ", ".join(f"{key}={value}" for key, value in changes.items())
-    mending.done(Step("set-options", f"Set {settings}, {how}. With that the weights fit", part=STATE))
+    mending.done(Step("set-options", f"Set {settings}, {how}. With that the weights fit"))
 
 
 def _fits(mending: Mending, changes: Mapping[str, Any]) -> bool:

@@ -45,7 +45,7 @@ class Mending:
             state, parts=own.parts, name=own.name, family=own.family, seed=own.seed, metadata=own.metadata
         )
         self.iteration = state.iteration
-        self.done(replace(step, part=STATE))
+        self.done(step)
 
     def take_from_twin(self, name: str) -> bool:
         """Whether a copy of this very save had the part, or `STATE`."""
@@ -60,7 +60,8 @@ class Mending:
         return True
 
     def done(self, step: Step) -> None:
-        self.broken.pop(step.part or "", None)
+        """The step has mended its part or, if it names none, the state."""
+        self.broken.pop(step.part or STATE, None)
         self.steps.append(step)
 
     def _remains(self) -> Checkpoint:

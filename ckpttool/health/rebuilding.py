@@ -17,7 +17,6 @@ from ckpttool.formats.summary import Summary
 from ckpttool.health.plan import NoRepairError, Step
 from ckpttool.health.remedies import command_line
 from ckpttool.store.discovery import SUMMARY
-from ckpttool.store.location import STATE
 from ckpttool.store.model_folder import ModelFolder
 from ckpttool.table import Table
 from ckpttool.text import some_of
@@ -80,7 +79,7 @@ def rebuild_state(
     message = f"Rebuild data.dat at iteration {model.iteration:,}, with options from {', '.join(sources) or 'nowhere'}"
     extras = older.extras if older else {}
     state = replace(model, options=options | defaults, loss_history=history, previews=None, extras=extras)
-    return state, Step("rebuild-state", message, "; ".join(losses), STATE)
+    return state, Step("rebuild-state", message, "; ".join(losses))
 
 
 def _contradicted(told: Mapping[str, Any], proven: Mapping[str, Any]) -> list[str]:

@@ -1,7 +1,7 @@
 """Getting back all that can be got back of a damaged model."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,6 @@ from ckpttool.health.scan import OnProgress
 from ckpttool.health.verification import findings_of
 from ckpttool.jobs.verification import find_damaged
 from ckpttool.store.access import AnyPath
-from ckpttool.store.location import STATE
 from ckpttool.store.model_folder import with_temporaries
 from ckpttool.store.read_only import ReadOnly
 from ckpttool.store.writer import writing
@@ -39,8 +38,7 @@ class Repair:
 
     @property
     def steps(self) -> list[Step]:
-        """`data.dat` is a part only to the planner."""
-        return [replace(step, part=None) if step.part == STATE else step for step in self.plan.steps]
+        return self.plan.steps
 
     @property
     def ok(self) -> bool:
