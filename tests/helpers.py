@@ -1,5 +1,6 @@
 """Reading and changing stored models with plain pickle, independently of ckpt."""
 
+import os
 import pickle
 import warnings
 from contextlib import contextmanager
@@ -8,6 +9,8 @@ import numpy as np
 
 from tests.paths import FACES
 
+THOROUGH = bool(os.environ.get("CKPT_THOROUGH"))
+"""Whether to add the cases that would make a run too long for every commit."""
 FACE_FLAGS = ("--src", FACES / "src", "--dst", FACES / "dst")
 FACE_PATHS = {"src": FACES / "src", "dst": FACES / "dst"}
 TINY = {"resolution": 64, "ae_dims": 8, "e_dims": 4, "d_dims": 4, "d_mask_dims": 2, "batch_size": 2, "gan_dims": 4}

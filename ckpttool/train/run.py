@@ -51,10 +51,10 @@ class Run:
             except WorkError:
                 raise
             except Exception as error:
-                if live.is_torn and live.iteration > first and isinstance(error, InputError):
-                    raise WorkError(f"{error} Training stopped, and the last save is intact.") from error
                 if not live.is_torn:
                     self._save_progress(first, error)
+                elif live.iteration > first and isinstance(error, InputError):
+                    raise WorkError(f"{error} Training stopped, and the last save is intact.") from error
                 raise
             self._finish()
 

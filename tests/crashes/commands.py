@@ -19,7 +19,7 @@ from ckpttool.store import disk
 from ckpttool.store.locate import find
 from ckpttool.store.writer import writing
 from tests.crashes import counter
-from tests.crashes.trial import THOROUGH
+from tests.helpers import THOROUGH
 from tests.history.models import deepfacelab_saves, version
 
 FOLDER, FILE, INDEX = "model", "m.safetensors", "m.safetensors.index.json"

@@ -12,7 +12,8 @@ from ckpttool.store.locate import find
 from ckpttool.store.recovery import recover
 from ckpttool.store.remains import find_even_if_lost
 from tests.crashes.simulated_disk import SimulatedDisk
-from tests.crashes.trial import THOROUGH, Trial
+from tests.crashes.trial import Trial
+from tests.helpers import THOROUGH
 
 # How many of a command's second crashes are looked at. They run into the thousands.
 SECOND_CRASHES = 1000 if THOROUGH else 10

@@ -4,8 +4,8 @@ from ckpttool.cli import main
 from ckpttool.jobs.snapshots import snapshot
 from tests.crashes.commands import CASES, REPORT
 from tests.crashes.proof import Proof
-from tests.crashes.trial import ERRORS, FAULTS, THOROUGH
-from tests.helpers import tree
+from tests.crashes.trial import ERRORS, FAULTS
+from tests.helpers import THOROUGH, tree
 
 READERS = {"diff": "model model@s1", "inspect": "model --stats", "log": "model", "verify": "model"}
 OTHERS = {"demo", "devices"}  # one only runs other commands, and one takes no path

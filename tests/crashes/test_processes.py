@@ -14,7 +14,7 @@ from ckpttool.jobs.snapshots import history
 from tests.crashes import counter
 from tests.crashes.commands import FOLDER
 from tests.crashes.proof import LEFTOVERS
-from tests.crashes.trial import THOROUGH
+from tests.helpers import THOROUGH
 
 KILLS = 20 if THOROUGH else 2
 TRAIN = ["resume-train", FOLDER, *counter.FLAGS, "--save-every", "1", "--keep", "1"]

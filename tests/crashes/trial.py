@@ -1,7 +1,6 @@
 """Stopping a command at each of its steps."""
 
 import errno
-import os
 from contextlib import chdir, contextmanager
 from datetime import UTC, datetime
 from itertools import count
@@ -12,7 +11,6 @@ from ckpttool.cli.signals import Stopped
 from ckpttool.store import record
 from tests.crashes.simulated_disk import SimulatedDisk, intercepted, lay_out, without_syncs
 
-THOROUGH = bool(os.environ.get("CKPT_THOROUGH"))
 FAULTS = {
     "error": lambda: OSError(errno.EIO, "Input/output error"),
     "full disk": lambda: OSError(errno.ENOSPC, "No space left on device"),

@@ -3,15 +3,27 @@ import json
 import pytest
 
 from ckpttool import load_model
+from ckpttool.train import phase
 from ckpttool.train.placement import Placement
 from tests.families import formulas
 from tests.families.cases import CASES, check_training
+from tests.helpers import THOROUGH
 from tests.paths import FOLDERS
 
+ON_ONE_DEVICE = [name for name, case in CASES.items() if case["devices"] == 1]
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case["devices"] == 1])
+
+@pytest.mark.parametrize("name", ON_ONE_DEVICE)
 def test_training(name):
     check_training(name, Placement("cpu"))
+
+
+@pytest.mark.parametrize("name", ON_ONE_DEVICE if THOROUGH else ["saehd-liae-ud-eyes"])
+def test_training_with_compiled_updates(name, monkeypatch):
+    """Models of a real size take this path for their large weights."""
+    monkeypatch.setattr(phase, "COMPILED_FROM", 0 if THOROUGH else 5000)
+    model = check_training(name, Placement("cpu"))
+    assert any(updater.is_compiled for each in model.optimizers.values() for updater in each.updaters.values())
 
 
 @pytest.mark.parametrize("folder", ["saehd-liae-ud", "saehd-df-gan", "amp"])

@@ -1,3 +1,5 @@
+from itertools import product
+
 import pytest
 
 from ckpttool import Checkpoint, InputError
@@ -7,10 +9,13 @@ from ckpttool.families.dfl.saehd import Saehd
 from ckpttool.families.registry import build
 from ckpttool.jobs.graph import layer_graph
 from ckpttool.optim import RMSprop
-from tests.helpers import TINY
+from tests.helpers import THOROUGH, TINY
 
 # Each mix of the letters that change shapes, and each other letter with and without each of those.
 ARCHITECTURES = ["df", "df-ud", "df-tc", "df-udtc", "liae-uc", "liae-dc", "liae-ut", "liae-dt"]
+if THOROUGH:
+    MIXES = map("".join, product(*((letter, "") for letter in "udtc")))
+    ARCHITECTURES = [f"{kind}-{letters}".rstrip("-") for kind, letters in product(("df", "liae"), MIXES)]
 
 
 @pytest.mark.parametrize("archi", ARCHITECTURES)

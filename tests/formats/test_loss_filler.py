@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from ckpttool import convert, edit, open_checkpoint, repair, save_checkpoint, verify
+from ckpttool.families.registry import known_family
 from ckpttool.table import Table
 from tests.helpers import stored, unpickle
 from tests.history.models import version
@@ -51,3 +52,9 @@ def test_the_losses_come_back_as_they_were(tmp_path, family, iteration, losses, 
     save_checkpoint(replace(version(1), family=family, iteration=iteration, loss_history=history), tmp_path)
     assert rows_in(tmp_path) == filler + losses
     assert [row for block in open_checkpoint(tmp_path).loss_history.blocks() for row in block.tolist()] == losses
+
+
+@pytest.mark.parametrize("family", ["SAEHD", "AMP", "Quick96", "XSeg"])
+def test_filler_has_a_column_for_each_loss_of_the_family(tmp_path, family):
+    save_checkpoint(replace(version(1), family=family, iteration=2, loss_history=Table()), tmp_path)
+    assert rows_in(tmp_path) == [[0] * len(known_family(family).loss_names)]

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from ckpttool import Session, convert, init
-from tests.helpers import FACE_FLAGS, FACE_PATHS, TINY, stored
+from tests.helpers import FACE_FLAGS, FACE_PATHS, THOROUGH, TINY, stored
 from tests.train import small
 
 OPTIONS = TINY | {
@@ -17,6 +17,8 @@ OPTIONS = TINY | {
     "random_hsv_power": 0.1,
     "uniform_yaw": True,
 }
+if THOROUGH:
+    OPTIONS |= {"true_face_power": 0.1, "face_style_power": 1, "bg_style_power": 1}
 
 
 def fresh(path):

@@ -8,7 +8,7 @@ import pytest
 from ckpttool import Session, convert, init, open_checkpoint
 from ckpttool.families.registry import build, require_family
 from ckpttool.nn import Randomness
-from tests.helpers import FACE_FLAGS, FACE_PATHS, TINY, set_flags, stored, unpickle
+from tests.helpers import FACE_FLAGS, FACE_PATHS, THOROUGH, TINY, set_flags, stored, unpickle
 from tests.paths import FOLDERS
 
 SMALL = {
@@ -16,6 +16,8 @@ SMALL = {
     "quick96": {"batch_size": 1},
     "xseg": {"batch_size": 1},
 }
+if THOROUGH:
+    SMALL["amp"] |= {"gan_power": 0.1, "ema_decay": 0.9}
 
 
 @pytest.mark.parametrize("family", SMALL)
