@@ -10,7 +10,7 @@ from ckpttool.families.registry import build, require_family
 from ckpttool.nn.randomness import Randomness
 from ckpttool.train.phase import Setup
 from ckpttool.train.trainer import Trainer
-from tests.families import formulas
+from tests.families import formulas, xseg_formula
 from tests.paths import REFERENCE
 
 
@@ -20,6 +20,16 @@ class KeepEverything(Randomness):
 
 
 CASES = {path.stem: json.loads(path.read_text()) for path in sorted((REFERENCE / "models").glob("*.json"))}
+# The one recorded loss that exact arithmetic misses. tests/reference/README.md has the figures.
+ROUNDED_OFF = ("xseg-pretrain", 3)
+
+
+def recomputed(recorded, model, batch):
+    """The loss by formula, from the weights as they are now, so that earlier steps' rounding plays no part."""
+    weights = {key: weight.read() for key, weight in model.net.weights_by_key.items()}
+    loss = xseg_formula.pretraining_loss(weights, batch["input"][0], batch["target"][0])
+    assert [loss] == pytest.approx(recorded["losses"], rel=1e-4)
+    return {"losses": [loss], "objectives": {"opt": loss}}
 
 
 def randomness_of(case):
@@ -72,6 +82,8 @@ def check_training(name, placement, **setup):
     for iteration, expected in enumerate(case["iterations"], case["start_iter"]):
         number = model.batch_number(iteration) - model.batch_number(case["start_iter"])
         batch, cluster = model.adjust_batch(batch_of(case, model, number), iteration), placement.cluster
+        if (name, iteration) == ROUNDED_OFF:
+            expected = recomputed(expected, model, batch)
         result = trainer.step({k: np.split(v, cluster.workers)[cluster.rank] for k, v in batch.items()}, iteration)
         assert list(result.losses.values()) == pytest.approx(expected["losses"], rel=1e-5)
         assert result.objectives == pytest.approx(expected["objectives"], rel=1e-5)

@@ -5,8 +5,8 @@ import pytest
 from ckpttool import load_model
 from ckpttool.train import phase
 from ckpttool.train.placement import Placement
-from tests.families import formulas
-from tests.families.cases import CASES, check_training
+from tests.families import formulas, xseg_formula
+from tests.families.cases import CASES, batch_of, check_training
 from tests.helpers import THOROUGH
 from tests.paths import FOLDERS
 
@@ -24,6 +24,15 @@ def test_training_with_compiled_updates(name, monkeypatch):
     monkeypatch.setattr(phase, "COMPILED_FROM", 0 if THOROUGH else 5000)
     model = check_training(name, Placement("cpu"))
     assert any(updater.is_compiled for each in model.optimizers.values() for updater in each.updaters.values())
+
+
+def test_the_formula_for_xseg_gives_the_recorded_first_loss():
+    case = CASES["xseg-pretrain"]
+    file = next(file for file in case["files"] if file["scope"] == "XSeg")
+    weights = {key: formulas.initial_value("XSeg", key, shape, None) for key, shape, *_ in file["tensors"]}
+    batch = batch_of(case, None, 0)
+    loss = xseg_formula.pretraining_loss(weights, batch["input"][0], batch["target"][0])
+    assert [loss] == pytest.approx(case["iterations"][0]["losses"], rel=1e-5)
 
 
 @pytest.mark.parametrize("folder", ["saehd-liae-ud", "saehd-df-gan", "amp"])
