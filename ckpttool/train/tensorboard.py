@@ -1,12 +1,20 @@
 """A run's losses, rates and previews for TensorBoard."""
 
-from collections.abc import Mapping
+import logging
+import struct
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 from ckpttool.errors import InputError
 from ckpttool.train.saver import Saved
+
+_FLUSH_SECONDS = 10
+_PNG_SIZE = struct.Struct(">16xII")
+
+log = logging.getLogger(__name__)
 
 
 class Board:
@@ -14,29 +22,55 @@ class Board:
 
     def __init__(self, folder: Path, iteration: int) -> None:
         try:
-            import PIL  # noqa: F401  (tensorboardX would miss it only at the first preview)
-            from tensorboardX import SummaryWriter
+            # Not SummaryWriter, whose thread dies of a full disk and then blocks whoever logs.
+            from tensorboardX.event_file_writer import EventsWriter
         except ImportError as error:
             raise InputError("--tensorboard needs more packages. Install ckpt with its `tensorboard` extra.") from error
         try:
             folder.mkdir(parents=True, exist_ok=True)
             # TensorBoard reads files in the order of their names, which hold only the second otherwise.
-            suffix = f".{len(list(folder.iterdir())):06}"
-            self._writer = SummaryWriter(str(folder), purge_step=iteration + 1, flush_secs=10, filename_suffix=suffix)
+            self._writer = EventsWriter(str(folder / "events"), f".{len(list(folder.iterdir())):06}")
         except OSError as error:
             raise InputError(f"{folder}: cannot be written ({error.strerror}). Give a folder for the logs.") from error
+        self._folder, self._flushed, self._has_failed = folder, time.monotonic(), False
+        self._write(iteration + 1, session_log={"status": "START"})
 
     def stepped(self, iteration: int, losses: Mapping[str, float], rates: Mapping[str, float]) -> None:
-        for group, values in (("loss", losses), ("rate", rates)):
-            for name, value in values.items():
-                self._writer.add_scalar(f"{group}/{name}", value, iteration)
+        groups = {"loss": losses, "rate": rates}
+        values = [
+            {"tag": f"{group}/{name}", "simple_value": value}
+            for group in groups
+            for name, value in groups[group].items()
+        ]
+        self._write(iteration, summary={"value": values})
 
     def saved(self, saved: Saved) -> None:
-        import cv2
-
         if saved.preview:
-            picture = cv2.imdecode(np.frombuffer(saved.preview, np.uint8), cv2.IMREAD_COLOR_RGB)
-            self._writer.add_image("preview", picture, saved.iteration, dataformats="HWC")
+            width, height = _PNG_SIZE.unpack_from(saved.preview)
+            image = {"width": width, "height": height, "encoded_image_string": saved.preview}
+            self._write(saved.iteration, summary={"value": [{"tag": "preview", "image": image}]})
 
     def close(self) -> None:
-        self._writer.close()
+        with self._giving_up_on_failure():
+            self._writer.close()
+
+    def _write(self, step: int, **content: Any) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        if self._has_failed:
+            return
+        with self._giving_up_on_failure():
+            self._writer.write_event(Event(wall_time=time.time(), step=step, **content))
+            if time.monotonic() - self._flushed >= _FLUSH_SECONDS:
+                self._writer.flush()
+                self._flushed = time.monotonic()
+
+    @contextmanager
+    def _giving_up_on_failure(self) -> Iterator[None]:
+        """A log is not worth a run."""
+        try:
+            yield
+        except OSError as error:
+            if not self._has_failed:
+                log.warning("%s: cannot be written (%s), so TensorBoard gets no more.", self._folder, error.strerror)
+            self._has_failed = True
