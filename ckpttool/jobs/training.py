@@ -14,7 +14,7 @@ from ckpttool.families.registry import AnyFamily
 from ckpttool.jobs.adapting import carried_over
 from ckpttool.jobs.opening import find_source
 from ckpttool.store.access import AnyPath
-from ckpttool.store.destinations import destination
+from ckpttool.store.destinations import training_destination
 from ckpttool.store.location import Location
 from ckpttool.store.references import refuse_entry
 from ckpttool.store.site import PREVIEW
@@ -132,8 +132,7 @@ class Session:
         refuse_entry(self._path if output is None else Path(output))
         if output is None:
             return self._location
-        keeps_format = self._location.format == "safetensors"
-        return destination(Path(output), self._live.state, "safetensors" if keeps_format else None)
+        return training_destination(Path(output), self._live.state, self._location.format)
 
     @contextmanager
     def _writing(self, target: Location, *, overwrite: bool, keep: int) -> Iterator[Writer | None]:

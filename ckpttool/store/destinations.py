@@ -24,17 +24,13 @@ def destination(
     path: Path, checkpoint: Checkpoint, to: Format | None = None, max_shard_size: int | None = None
 ) -> Location:
     """Where `checkpoint` would go under `path`. Without `to`, the path's ending decides."""
-    ending = path.suffix.lower()
     if to not in (None, "leras", "safetensors"):
         raise InputError(f"{path}: ckpt does not write {to}. Choose leras or safetensors.")
-    kind = read_only_endings().get(ending)
-    if to is None and (kind or ending in _OTHER_PROGRAMS) and not path.is_dir():
-        if kind and path.exists():
-            raise read_only(path, kind)
-        raise InputError(f"{path}: ckpt does not write {ending} files. Give a folder, or a name ending in {WHOLE}.")
+    if to is None:
+        _refuse_unwritten_ending(path)
     if max_shard_size is not None:
         return _shard_destination(path, to, max_shard_size)
-    if _is_safetensors(path, to) or ending == ".npy":
+    if _is_safetensors(path, to) or path.suffix.lower() == ".npy":
         return file_destination(path, to)
     if checkpoint.family is None and not discovery.are_stock_parts(checkpoint.parts):
         raise InputError(
@@ -48,6 +44,14 @@ def destination(
     return ModelFolder(site)
 
 
+def training_destination(path: Path, checkpoint: Checkpoint, source: Format) -> Location:
+    """Safetensors stays safetensors. What could not hold the model is refused now, as a run saves only later."""
+    _refuse_unwritten_ending(path)
+    if path.suffix.lower() == ".npy":
+        raise InputError(f"{path}: a .npy file holds one part, not a whole model. Give a folder, or a {WHOLE} file.")
+    return destination(path, checkpoint, "safetensors" if source == "safetensors" else None)
+
+
 def file_destination(path: Path, to: Format | None = None) -> Location:
     with reading(path):
         if path.is_dir():
@@ -59,6 +63,15 @@ def file_destination(path: Path, to: Format | None = None) -> Location:
         if path.suffix == WHOLE and (stale := Shards.named(path, sys.maxsize)).is_in_use:
             return stale
     return SafetensorsFile.at(path)
+
+
+def _refuse_unwritten_ending(path: Path) -> None:
+    ending = path.suffix.lower()
+    kind = read_only_endings().get(ending)
+    if (kind or ending in _OTHER_PROGRAMS) and not path.is_dir():
+        if kind and path.exists():
+            raise read_only(path, kind)
+        raise InputError(f"{path}: ckpt does not write {ending} files. Give a folder, or a name ending in {WHOLE}.")
 
 
 def _is_safetensors(path: Path, to: Format | None) -> bool:

@@ -117,7 +117,7 @@ class LiveModel:
         else:
             advice = "Look for NaN with `ckpt verify`, or try --set clipnorm=1."
         raise WorkError(
-            f"{self._path}: the loss is not finite at iteration {self.iteration:,}, "
+            f"{self._path}: the loss is not finite at iteration {self.iteration + 1:,}, "
             f"so training stopped and the last save is intact. {advice}"
         )
 

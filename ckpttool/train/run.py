@@ -63,11 +63,12 @@ class Run:
         while True:
             is_done = (self.last is not None and live.iteration >= self.last) or self.observer.wants_stop()
             batch = {} if is_done else next(batches)
-            if self._is_over(is_done):
-                return
-            if self.schedule.is_due:
+            # Before the vote, after which the other workers could no longer be told of an error here.
+            if self.schedule.is_due and not is_done:
                 self._save(background=self.background and has_room_for(live.nbytes))
                 self.schedule.restart()
+            if self._is_over(is_done):
+                return
             self.losses, self.is_unsaved = live.step(batch), True
             self.schedule.count_step()
             if self._board:

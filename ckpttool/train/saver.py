@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from ckpttool.checkpoint import Checkpoint
-from ckpttool.errors import InputError, WorkError
+from ckpttool.errors import WorkError
 from ckpttool.store.writer import Writer
 
 log = logging.getLogger(__name__)
@@ -56,6 +56,9 @@ class Saver:
             picture = None
         try:
             self._writer.save(checkpoint, picture, finite_only=True)
-        except (InputError, OSError) as error:
-            raise WorkError(f"{self._writer.location.path}: not saved, and the last save is intact. {error}") from error
+        except WorkError:
+            raise
+        except Exception as error:  # of any kind, for a run takes any other error to leave its saving sound
+            cause = str(error) or type(error).__name__
+            raise WorkError(f"{self._writer.location.path}: not saved, and the last save is intact. {cause}") from error
         return Saved(checkpoint.iteration or 0, picture)

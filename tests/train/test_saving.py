@@ -6,7 +6,9 @@ import struct
 import threading
 from unittest.mock import Mock
 
+import cv2
 import pytest
+from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from ckpttool import InputError, Observer, WorkError, convert, open_checkpoint
@@ -91,6 +93,38 @@ def test_a_failed_save_stops_an_endless_run(ckpt, tmp_path, monkeypatch):
     assert stored(model) == before
 
 
+def test_a_save_that_fails_in_any_way_is_not_called_saved(tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "has_room_for", lambda _: False)
+    before = stored(model := small.make(tmp_path))
+    monkeypatch.setattr(disk, "write", Mock(side_effect=MemoryError))
+    with pytest.raises(WorkError, match=r"not saved.*MemoryError"):
+        small.session(model).train(save_every=2)
+    assert stored(model) == before
+
+
+def test_a_layer_of_two_networks_is_saved_in_the_background(tmp_path, monkeypatch):
+    def build_with_twin(self):
+        build(self)
+        twin = small.Module(name="twin")
+        twin.conv = self.net.conv
+        self.add(twin)
+
+    build = small.Small.build
+    monkeypatch.setattr(small.Small, "build", build_with_twin)
+    small.session(model := small.make(tmp_path)).train(steps=2, save_every=1)
+    saved = small.values(f"{model}@2")
+    assert saved["twin/conv/weight:0"].tobytes() == saved["net/conv/weight:0"].tobytes()
+
+
+@pytest.mark.parametrize("source", ["model", "m.safetensors"])
+@pytest.mark.parametrize("output", ["o.npy", "o.pt", "o.zip"])
+def test_an_output_that_cannot_hold_the_model_is_refused_before_any_step(ckpt, tmp_path, source, output):
+    convert(small.make(tmp_path), tmp_path / "m.safetensors")
+    error = ckpt("resume-train", *small.flags(tmp_path / source), "--output", tmp_path / output, code=2).err
+    assert "Give a folder" in error
+    assert not (tmp_path / output).exists()
+
+
 def test_without_room_for_a_copy_training_waits_for_the_save(tmp_path, monkeypatch):
     monkeypatch.setattr(run, "has_room_for", lambda _: False)
     model, seen = small.make(tmp_path), []
@@ -154,6 +188,21 @@ def test_tensorboard_carries_on_the_same_curve(ckpt, tmp_path):
     assert curve("rate/opt") == pytest.approx({2 + n: 0.01 * 0.5**n for n in range(5)})
     assert list(curve("preview")) == [4, 6]
     assert [event.step for event in logged if event.session_log.status == SessionLog.START] == [2, 5]
+    image, png = logged[-1].summary.value[0].image, next(model.glob("*_ckpt/preview.png"))
+    assert (image.height, image.width) == cv2.imread(str(png)).shape[:2]
+    assert image.encoded_image_string == png.read_bytes()
+
+
+def test_a_log_that_cannot_be_written_costs_no_training(ckpt, tmp_path, monkeypatch):
+    def fill_up(self, event):
+        if event.step > 2:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(EventsWriter, "write_event", fill_up)
+    model = small.make(tmp_path)
+    error = ckpt("resume-train", *small.flags(model), "--steps", 4, "--tensorboard", tmp_path / "logs").err
+    assert error.count("No space left") == 1
+    assert open_checkpoint(model).iteration == 5
 
 
 def test_running_out_of_memory_says_what_to_try(tmp_path, monkeypatch):

@@ -60,7 +60,7 @@ def test_a_non_finite_loss_leaves_the_last_save(ckpt, tmp_path):
     arrays["label"][7] = np.nan
     np.savez(tmp_path / "data.npz", **arrays)
     error = ckpt("resume-train", *small.flags(model), "--no-shuffle", "--steps", 9, "--save-every", 2, code=3).err
-    assert "not finite at iteration 4" in error
+    assert "not finite at iteration 5" in error
     assert "NaN or infinity in label" in error
     assert open_checkpoint(model).iteration == 3
 

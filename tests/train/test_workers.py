@@ -37,6 +37,18 @@ try:
 except InputError as error:
     print(error)
 """
+FAILING_OBSERVER = """
+import sys
+from pathlib import Path
+from ckpttool import Observer
+from tests.train import small
+
+class Failing(Observer):
+    def saved(self, iteration):
+        raise OSError("The log is gone.")
+
+small.session(Path(sys.argv[1])).train(save_every=2, background=False, observer=Failing())
+"""
 
 
 @contextmanager
@@ -88,6 +100,13 @@ def test_a_signal_to_any_worker_saves_once_and_stops_all(tmp_path):
     assert by_chief["iteration"] == by_other["iteration"] == open_checkpoint(model).iteration
     alone = small.trained(tmp_path / "one", by_chief["steps"], {"lr": 0.001})
     small.assert_close(small.values(model), alone, but=("running_var", "opt/"))
+
+
+def test_the_chiefs_error_around_a_save_ends_all_in_good_order(tmp_path):
+    with workers("-c", FAILING_OBSERVER, small.make(tmp_path)) as (chief, other):
+        errors = [each.communicate(timeout=PATIENCE)[1] for each in (chief, other)]
+    assert "The log is gone. Training stopped at iteration 3, which is saved." in errors[0]
+    assert other.returncode == 0, errors[1]
 
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["chief", "other"])

@@ -24,10 +24,11 @@ def format_losses(losses: Mapping[str, float]) -> str:
 
 
 def show_outcome(outcome: Outcome, *, was_stopped: bool) -> None:
+    trained = f"Trained {outcome.steps:,} step{'s' * (outcome.steps != 1)}"
     if outcome.saves:
-        say(f"Trained {outcome.steps:,} steps. {outcome.path} is saved at iteration {outcome.iteration:,}.")
+        say(f"{trained}. {outcome.path} is saved at iteration {outcome.iteration:,}.")
     elif outcome.steps:
-        say(f"Trained {outcome.steps:,} steps, to iteration {outcome.iteration:,}. The chief saves them.")
+        say(f"{trained}, to iteration {outcome.iteration:,}. The chief saves the model.")
     elif not was_stopped:
         say(f"Nothing to train: {outcome.path} is at iteration {outcome.iteration:,}. To go further, give --steps N.")
     if outcome.preview:
