@@ -13,6 +13,7 @@ from ckpttool.data.batches import Batch
 from ckpttool.data.recipe import FaceRecipe, MaskRecipe
 from ckpttool.errors import InputError
 from ckpttool.families.training_options import TrainingOptions
+from ckpttool.formats.leras import is_optimizer_name
 from ckpttool.nn import Module, Randomness, Saveable
 from ckpttool.nn.convolutions import initialize_kernels_with
 from ckpttool.optim import Optimizer, Rule
@@ -71,6 +72,10 @@ class Family(ABC):
         if not re.fullmatch(r"\w+", part, re.ASCII) or part.lower() in map(str.lower, self.parts):
             raise InputError(
                 f"{self.name} has a part named {part!r}. Give each its own name, of letters, digits and _."
+            )
+        if is_optimizer_name(part) != isinstance(holder, Optimizer):  # all that `repair` knows of a lost file
+            raise InputError(
+                f"{self.name} has a part named {part!r}. Name optimizers, and only those, `opt` or `NAME_opt`."
             )
         holder.name = holder.name or part
         if isinstance(holder, Module) and self.options.conv_init:

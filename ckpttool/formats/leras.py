@@ -32,7 +32,7 @@ def read_part(source: Source, name: str) -> Part:
 
 
 def is_optimizer_name(part: str) -> bool:
-    return part.endswith("_opt")
+    return part == "opt" or part.endswith("_opt")
 
 
 def salvage_tensors(source: Source) -> dict[str, Tensor]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ckpttool.checkpoint import Part
 from ckpttool.errors import DamageError
+from ckpttool.formats.leras import is_optimizer_name
 from ckpttool.nn.saveable import Saveable
 from ckpttool.text import some_of
 
@@ -35,7 +36,10 @@ def misfits(
 
 
 def missing_part(path: Path, name: str) -> DamageError:
-    return DamageError(path, "missing-part", f"the part {name} is missing", _remedy(name))
+    # An export without optimizers has lost nothing, so `repair` would leave it as it is.
+    afresh = f"Start it afresh with `ckpt resume-train --reinit {name}`. If it was lost, `ckpt log` may list a copy."
+    remedy = afresh if is_optimizer_name(name) else _remedy(name)
+    return DamageError(path, "missing-part", f"the part {name} is missing", remedy)
 
 
 def missing_tensors(path: Path, name: str, keys: list[str]) -> DamageError:

@@ -36,7 +36,7 @@ def first_non_finite(history: Table, iteration: int) -> int | None:
 
 
 def find_collapse(history: Table, iteration: int) -> Collapse | None:
-    """Where a loss jumped and then stayed high until `iteration`, that of the history's last row."""
+    """Where a loss jumped, or turned NaN, and stayed so until `iteration`, that of the history's last row."""
     *_, rows = history.blocks()
     collapses = [collapse for losses in rows.T if (collapse := _collapse(losses, iteration))]
     return min(collapses, key=lambda collapse: collapse.iteration, default=None)
@@ -48,8 +48,10 @@ def _collapse(losses: Array, iteration: int) -> Collapse | None:
         return None
     losses = losses[len(losses) % _STRETCH :]
     after = float(_levels(losses[-_STRETCH:])[0])
+    if not np.isfinite(after):
+        return _turn_to_non_finite(losses, iteration, after)
     ceiling = max(min(after / factor, after - rise) for factor, rise in _JUMPS)
-    if not (np.isfinite(after) and ceiling > 0 and (losses <= ceiling).any()):
+    if not (ceiling > 0 and (losses <= ceiling).any()):
         return None
     levels = _levels(losses)
     if not (calm := np.flatnonzero(levels <= ceiling)).size:
@@ -59,6 +61,14 @@ def _collapse(losses: Array, iteration: int) -> Collapse | None:
         return None
     onset = np.flatnonzero(losses[: (calm[-1] + 2) * _STRETCH] <= before + abs(before))[-1] + 1
     return Collapse(_iteration_of(int(onset), len(losses), iteration), before, after)
+
+
+def _turn_to_non_finite(losses: Array, iteration: int, after: float) -> Collapse | None:
+    finite = np.flatnonzero(np.isfinite(losses))
+    if not finite.size or finite[-1] == len(losses) - 1:
+        return None
+    before = float(_median(losses[finite[-_STRETCH:]]))
+    return Collapse(_iteration_of(int(finite[-1]) + 1, len(losses), iteration), before, after)
 
 
 def _is_falling(levels: Array) -> bool:

@@ -11,6 +11,7 @@ from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import InputError
 from ckpttool.families.inference import infer_options
 from ckpttool.families.registry import known_family
+from ckpttool.formats.loss_filler import without_filler
 from ckpttool.formats.pickles.reader import salvage_dict
 from ckpttool.formats.source import Source
 from ckpttool.formats.summary import Summary
@@ -30,7 +31,7 @@ def remains_of_state(path: Path) -> Checkpoint:
         {},
         iteration=int(iteration) if isinstance(iteration, int | np.integer) and iteration > 0 else None,
         options=options if isinstance(options, dict) and all(isinstance(key, str) for key in options) else {},
-        loss_history=history if isinstance(history, Table) else Table(),
+        loss_history=without_filler(history) if isinstance(history, Table) else Table(),
     )
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckpttool.checkpoint import Checkpoint
+from ckpttool.families.registry import known_family
 from ckpttool.formats.zips import ZipPath
 from ckpttool.health.findings import FOREIGN, Finding
 from ckpttool.health.losses import find_collapse
@@ -86,6 +87,8 @@ def _remedy(location: Location, checkpoint: Checkpoint, finding: Finding) -> str
     repair = f"`{command_line('repair', location)}`"
     if finding.code == "missing-part" and not finding.is_error:
         reinit = command_line("edit", location, "--reinit", str(finding.part))
+        if known_family(checkpoint.family) is None:
+            return f"`{reinit} --family MODULE:CLASS` starts it afresh, unless {repair} finds it in a copy."
         return f"If you deleted it on purpose, DeepFaceLab or `{reinit}` starts it afresh. If not, run {repair}."
     if isinstance(location, ModelFolder) or checkpoint.family or entries_of(location):
         return f"{_caution(finding)}Run {repair}."

@@ -37,6 +37,14 @@ def test_a_rebuilt_state_gets_filler(model):
     assert len(open_checkpoint(model).loss_history) == 0
 
 
+def test_filler_in_a_damaged_state_is_no_collapse(model):
+    edit(model, iteration=1000)
+    losses, data = open_checkpoint(model).loss_history.values.tolist(), model / "tiny_SAEHD_data.dat"
+    data.write_bytes(data.read_bytes()[:-1000])
+    assert [step.action for step in repair(model, apply=True).steps] == ["rebuild-state"]
+    assert open_checkpoint(model).loss_history.values.tolist() == losses
+
+
 @pytest.mark.parametrize(
     ("family", "iteration", "losses", "filler"),
     [

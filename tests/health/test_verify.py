@@ -7,7 +7,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from ckpttool import convert, init
+from ckpttool import convert, init, open_checkpoint
 from ckpttool.jobs.snapshots import snapshot
 from tests.health.damage import (
     KERNEL,
@@ -71,6 +71,18 @@ def test_a_collapse_names_the_last_copy_before_it(ckpt, model):
     [finding] = findings(ckpt, model, code=0)
     assert "from 0.2 to 18 at iteration 87" in finding["message"]
     assert "auto-03, of iteration 86" in finding["remedy"]
+
+
+def test_a_loss_that_stays_nan_is_a_collapse_although_the_weights_are_finite(ckpt, model):
+    with editing(file_of(model, "data")) as state:
+        state["loss_history"][3][0] = float("nan")
+    autobackup(model)
+    train(model, 50, float("nan"))
+    stray, collapse = findings(ckpt, model, code=0)
+    assert stray["message"].endswith("at iteration 4")
+    assert "to nan at iteration 21" in collapse["message"]
+    ckpt("repair", model, "--apply")
+    assert open_checkpoint(model).iteration == 20
 
 
 @pytest.mark.parametrize("shift", range(4))

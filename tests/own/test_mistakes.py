@@ -57,6 +57,8 @@ def test_a_model_without_a_preview_trains_and_names_its_loss(ckpt):
         ('{"loss": loss}', '{"cost": loss}', "its loss_names are"),
         ('self.add(nn.Dense(3, 2, name="net"))', 'nn.Dense(3, 2, name="net")', "would not save all of net"),
         ('"opt"', '"net"', "Give each its own name"),
+        ('"opt"', '"descent"', "`opt` or `NAME_opt`"),
+        ('name="net"', 'name="net_opt"', "`opt` or `NAME_opt`"),
         ('"sgd"', '"lion"', "adabelief"),
         ("    def build", '    name = "AMP"\n    def build', "cannot be named 'AMP'"),
     ],
@@ -66,6 +68,15 @@ def test_a_fault_is_named_and_changes_nothing(ckpt, old, new, message):
     before = tree(Path("model"))
     assert message in ckpt(*RESUME, "--family", "other:Line", code=2).err
     assert tree(Path("model")) == before
+
+
+def test_a_lost_optimizer_costs_no_weights(ckpt):
+    ckpt(*RESUME, "--family", "line:Line")
+    Path("model/new_Line_opt.npy").unlink()
+    assert "--reinit opt --family MODULE:CLASS" in ckpt("verify", "model").out
+    assert "nothing to repair" in ckpt("repair", "model", "--apply").out
+    assert "repair" not in ckpt(*RESUME, "--family", "line:Line", code=2).err
+    assert "iteration 3" in ckpt(*RESUME, "--family", "line:Line", "--reinit", "opt").out
 
 
 def test_the_graph_refuses_a_class_of_other_shapes(ckpt):
