@@ -17,7 +17,7 @@ from ckpttool.store.keeping import add_entry, copy_files, progress_of
 from ckpttool.store.location import Location
 from ckpttool.store.record import Progress, Record
 from ckpttool.store.recovery import transaction
-from ckpttool.store.remains import find_even_if_lost
+from ckpttool.store.remains import find_even_if_lost, other_history
 from ckpttool.store.staging import Receipt
 from ckpttool.store.writer import exclusively
 
@@ -55,7 +55,10 @@ def snapshot(
 
 def history(path: AnyPath, *, model: str | None = None) -> list[Entry]:
     """Snapshots, kept saves and DeepFaceLab's autobackups, newest first."""
-    entries, rows = entries_of(find_even_if_lost(Path(path), model)), 0
+    location = find_even_if_lost(Path(path), model)
+    if location.format == "safetensors" and (other := other_history(location)):
+        log.warning("%s has more copies, with ids of their own. `ckpt convert` brings back any of its folders.", other)
+    entries, rows = entries_of(location), 0
     for number, entry in enumerate(entries):
         if entry.reason == AUTOBACKUP and (rows := rows + (entry.iteration or 0)) <= _AUTOBACKUP_ROWS:
             entries[number] = replace(entry, loss=progress_of(entry.location).loss)

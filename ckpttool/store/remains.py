@@ -34,6 +34,12 @@ def find_even_if_lost(path: Path, model: str | None = None) -> Location:
     return next(iter(_of_file(location.path)), location) if isinstance(location, SafetensorsFile) else location
 
 
+def other_history(location: Location) -> Path | None:
+    """Of a safetensors model that has been both one file and shards: each form keeps its own."""
+    forms = _of_file(location.site.path(WHOLE) if isinstance(location, Shards) else location.path)
+    return next((form.site.history for form in forms if not form.site.is_same(location.site)), None)
+
+
 def _in_folder(folder: Path, model: str | None) -> list[Location]:
     names = [path.name for path in folder.iterdir()]
     stems = {name.removesuffix(end) for name in names for end in _TRACES if name.endswith(end)}

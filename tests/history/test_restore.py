@@ -51,6 +51,16 @@ def test_restore_undoes_a_command_that_works_in_place(ckpt, model, tmp_path, mon
         assert live_files(tmp_path) == expected
 
 
+def test_log_leads_to_the_copies_from_before_a_file_became_shards(ckpt, model, tmp_path):
+    ckpt("convert", model, file := tmp_path / "m.safetensors")
+    whole, entry = file.read_bytes(), snapshot(file)
+    assert not ckpt("log", file).err
+    ckpt("convert", model, file, "--force", "--max-shard-size", "500KB", "--dtype", "float16")
+    assert f"{entry.path.parent} has more copies" in ckpt("log", file).err
+    ckpt("convert", entry.path, file, "--force")
+    assert file.read_bytes() == whole
+
+
 def test_restore_after_a_rename_gives_back_the_bytes_under_the_new_name(ckpt, folder):
     before = {str(name).replace("a_", "b_", 1): data for name, data in live_files(folder.path).items()}
     ckpt("edit", folder.path, "--rename", "b", "--iteration", 9)
