@@ -18,6 +18,7 @@ from ckpttool.families.inference import Inference
 from ckpttool.families.registry import loss_names
 from ckpttool.jobs.inspection import Inspection, ListedModel, optimizer_summary
 from ckpttool.jobs.lost_options import inferred_options
+from ckpttool.tensor import Tensor
 from ckpttool.text import some_of
 
 _CURVE_STYLES = ("cyan", "magenta", "green")
@@ -93,20 +94,20 @@ def _dtypes(part: Part) -> Text:
     return Text(", ".join(sorted({tensor.dtype.name for tensor in part.tensors.values()})), "dim")
 
 
-def _losses(checkpoint: Checkpoint) -> Table:
+def _losses(checkpoint: Checkpoint) -> Group:
     names, columns = loss_names(checkpoint), checkpoint.loss_history.values.T[: len(_CURVE_STYLES)]
     table = Table(box=None, expand=True, pad_edge=False)
     for name, values, style in zip(names, columns, _CURVE_STYLES, strict=False):
         title = text("Loss" if name == "loss" else f"Loss {name}")
         table.add_column(Text.assemble(title, "  ", (f"{values[-1]:.4f}", style)), ratio=1)
     table.add_row(*map(Curve, columns, _CURVE_STYLES))
-    table.add_row(Text(f"{'':8}over {len(checkpoint.loss_history):,} iterations", "dim"))
-    return table
+    return Group(table, Text(f"{'':8}over {len(checkpoint.loss_history):,} iterations", "dim"))
 
 
 def _settings(title: str, values: dict[str, Any]) -> Group:
     def entry(key: str, value: Any) -> Text:
-        shown = str(value) if len(str(value)) <= _VALUE_WIDTH else f"{str(value)[: _VALUE_WIDTH - 3]}..."
+        whole = f"{value.dtype.name}{list(value.shape)}" if isinstance(value, Tensor) else str(value)
+        shown = whole if len(whole) <= _VALUE_WIDTH else f"{whole[: _VALUE_WIDTH - 3]}..."
         is_off = shown in ("False", "0", "0.0", "n", "none", "None")
         return Text.assemble(text(key), " ", text(shown, "" if is_off else "bold"), style="dim" if is_off else "")
 
