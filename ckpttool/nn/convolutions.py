@@ -1,7 +1,7 @@
 """Convolutions over channel-last images."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias, Unpack
 
@@ -119,16 +119,29 @@ class Conv2DTranspose(_Convolution):
 
     def _convolve(self, x: Value, kernel: Value) -> Value:
         sides = [side * self.strides + self._extra_side for side in x.shape[1:3]]
-        shape = [tf.shape(x)[0], *sides, self.out_ch]
-        return tf.nn.conv2d_transpose(x, kernel, shape, self.strides, self._padding)
+
+        def transposed(batch: Value) -> Value:
+            shape = [tf.shape(batch)[0], *sides, self.out_ch]
+            return tf.nn.conv2d_transpose(batch, kernel, shape, self.strides, self._padding)
+
+        return _never_alone(transposed, x)
 
 
 def convolve(x: Value, kernel: Value, strides: int, padding: list[list[int]]) -> Value:
     """TensorFlow would take the list of paddings itself, but then does the backward pass without oneDNN."""
     if strides == 1 and kernel.shape[0] % 2 and padding == _on_all_sides(kernel.shape[0] // 2):
-        is_faster = cpu_convolution.suits(x, kernel)
-        return cpu_convolution.convolve(x, kernel) if is_faster else tf.nn.conv2d(x, kernel, 1, "SAME")
-    return tf.nn.conv2d(x if padding == _on_all_sides(0) else tf.pad(x, padding), kernel, strides, "VALID")
+        if cpu_convolution.suits(x, kernel):
+            return cpu_convolution.convolve(x, kernel)
+        return _never_alone(lambda batch: tf.nn.conv2d(batch, kernel, 1, "SAME"), x)
+    padded = x if padding == _on_all_sides(0) else tf.pad(x, padding)
+    return _never_alone(lambda batch: tf.nn.conv2d(batch, kernel, strides, "VALID"), padded)
+
+
+def _never_alone(convolution: Callable[[Value], Value], x: Value) -> Value:
+    """For a batch of one, TensorFlow asks for a kernel layout that is 100 times as slow on a CPU without AVX-512."""
+    if x.shape[0] != 1 or x.dtype != tf.float32 or tf.config.get_visible_devices("GPU"):
+        return convolution(x)
+    return convolution(tf.concat([x, tf.zeros_like(x)], 0))[:1]
 
 
 def side_by_side(layers: Sequence[Conv2D], x: Value) -> Value:

@@ -1,8 +1,23 @@
+import os
+import platform
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
 from ckpttool.nn import Conv2D, cpu_convolution, tf
 from ckpttool.nn.convolutions import side_by_side
+
+ONE_SAMPLE = """
+from ckpttool.nn import Conv2D, Conv2DTranspose, DepthwiseConv2D, tf
+
+for layer in (Conv2D(8, 8, 3), Conv2D(8, 8, 5, 2), Conv2DTranspose(8, 8, 3), DepthwiseConv2D(8, 3)):
+    x = tf.Variable(tf.ones([1, 8, 8, 8]))
+    with tf.GradientTape() as tape:
+        y = layer(x)
+    tape.gradient(y, tape.watched_variables())
+"""
 
 
 def with_gradients(function, x, kernel, probe):
@@ -29,3 +44,13 @@ def test_side_by_side_equals_each_alone():
     layers = [Conv2D(5, width, size, bias_initializer="normal") for width, size in ((2, 1), (3, 3), (1, 5))]
     x = tf.constant(np.random.default_rng(0).random((2, 6, 7, 5), "f4"))
     np.testing.assert_allclose(side_by_side(layers, x), tf.concat([layer(x) for layer in layers], -1), atol=1e-5)
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="AVX2 is x86's")
+def test_one_sample_needs_none_of_onednns_slow_reference_kernels_on_avx2():
+    environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2", "ONEDNN_VERBOSE": "profile_exec"}
+    run = subprocess.run(
+        [sys.executable, "-c", ONE_SAMPLE], env=environment, capture_output=True, text=True, check=True
+    )
+    assert ",convolution," in run.stdout
+    assert ",convolution,ref" not in run.stdout
