@@ -67,8 +67,9 @@ def _turn_to_non_finite(losses: Array, iteration: int, after: float) -> Collapse
     finite = np.flatnonzero(np.isfinite(losses))
     if not finite.size or finite[-1] == len(losses) - 1:
         return None
-    before = float(_median(losses[finite[-_STRETCH:]]))
-    return Collapse(_iteration_of(int(finite[-1]) + 1, len(losses), iteration), before, after)
+    onset = int(finite[-1]) + 1
+    turn = Collapse(_iteration_of(onset, len(losses), iteration), float(_median(losses[finite[-_STRETCH:]])), after)
+    return _collapse(losses[:onset], turn.iteration - 1) or turn  # a loss often jumps before it overflows
 
 
 def _is_falling(levels: Array) -> bool:

@@ -58,7 +58,7 @@ class Saver:
             self._writer.save(checkpoint, picture, finite_only=True)
         except WorkError:
             raise
-        except Exception as error:  # of any kind, for a run takes any other error to leave its saving sound
+        except Exception as error:  # after any error but a WorkError, the run would report its state as saved
             cause = str(error) or type(error).__name__
             raise WorkError(f"{self._writer.location.path}: not saved, and the last save is intact. {cause}") from error
         return Saved(checkpoint.iteration or 0, picture)

@@ -85,6 +85,12 @@ def test_a_loss_that_stays_nan_is_a_collapse_although_the_weights_are_finite(ckp
     assert open_checkpoint(model).iteration == 20
 
 
+def test_a_jump_that_ends_in_nan_is_dated_by_the_jump(ckpt, model):
+    train(model, 33, 180.0)
+    train(model, 33, float("nan"))
+    assert "to 180 at iteration 21" in findings(ckpt, model, code=0)[-1]["message"]
+
+
 @pytest.mark.parametrize("shift", range(4))
 @pytest.mark.parametrize(("part", "key"), [("decoder", KERNEL), ("inter_B", "dense1/weight:0")])
 def test_one_lost_block_wherever_it_begins(ckpt, model, part, key, shift):
