@@ -13,6 +13,11 @@ def printable(text: str) -> str:
     )
 
 
+def quantity(count: int, noun: str) -> str:
+    """For a noun whose plural adds an s."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def some_of(names: Sequence[str], shown: int = 3) -> str:
     """The first few names, and a count of the rest."""
     rest = f" and {len(names) - shown:,} more" if len(names) > shown else ""

@@ -9,12 +9,12 @@ import cv2
 import numpy as np
 
 from ckpttool import limits
+from ckpttool.data import png
 from ckpttool.errors import DamageError
 from ckpttool.formats.source import Source
 from ckpttool.tensor import Array
 
 _START, _END = b"\xff\xd8", b"\xff\xd9"
-_PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"  # width and height follow
 _APP15, _SCAN, _FILL = 0xEF, 0xDA, 0xFF
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 
@@ -87,8 +87,8 @@ class Jpeg:
 
     def _declared_side(self, data: bytes) -> int:
         """The longer one, for which a decoder would allocate. 0 for anything but a JPEG or a PNG."""
-        if data.startswith(_PNG):
-            return max(int.from_bytes(data[at : at + 4], "big") for at in (len(_PNG), len(_PNG) + 4))
+        if data.startswith(png.START):
+            return max(png.size(data))
         stream = io.BytesIO(data)
         if stream.read(2) != _START:
             return 0

@@ -13,6 +13,7 @@ from ckpttool.families.registry import build, known_family
 from ckpttool.formats.leras import is_optimizer_name
 from ckpttool.health.fit import misfits
 from ckpttool.store.location import STATE, Location, Reading
+from ckpttool.text import quantity
 
 MISFITS = ("shape-mismatch", "missing-tensor", "missing-part")
 FOREIGN = ("not-a-checkpoint", "unsafe-pickle")
@@ -65,7 +66,7 @@ def grouped(findings: list[Finding]) -> list[list[Finding]]:
 def tally(findings: list[Finding]) -> str:
     errors = sum(finding.is_error for finding in findings)
     counts = {"error": errors, "warning": len(findings) - errors}
-    return " and ".join(f"{count:,} {word}{'s' * (count != 1)}" for word, count in counts.items() if count)
+    return " and ".join(quantity(count, word) for word, count in counts.items() if count)
 
 
 def structural_findings(location: Location, reading: Reading) -> list[Finding]:

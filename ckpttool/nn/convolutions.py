@@ -139,7 +139,7 @@ def convolve(x: Value, kernel: Value, strides: int, padding: list[list[int]]) ->
 
 def _never_alone(convolution: Callable[[Value], Value], x: Value) -> Value:
     """For a batch of one, TensorFlow asks for a kernel layout that is 100 times as slow on a CPU without AVX-512."""
-    if x.shape[0] != 1 or x.dtype != tf.float32 or tf.config.get_visible_devices("GPU"):
+    if x.shape[0] != 1 or not cpu_convolution.is_float32_on_cpu(x):
         return convolution(x)
     return convolution(tf.concat([x, tf.zeros_like(x)], 0))[:1]
 

@@ -26,11 +26,14 @@ def suits(x: Value, kernel: Value) -> bool:
     return (
         kernel.shape[:2] == (_TAPS, _TAPS)
         and min(kernel.shape[2:]) >= WIDE_FROM
-        and x.dtype == tf.float32
         and x.shape.is_fully_defined()
         and x.shape[0] > 0
-        and not tf.config.get_visible_devices("GPU")
+        and is_float32_on_cpu(x)
     )
+
+
+def is_float32_on_cpu(x: Value) -> bool:
+    return x.dtype == tf.float32 and not tf.config.get_visible_devices("GPU")
 
 
 def convolve(x: Value, kernel: Value) -> Value:

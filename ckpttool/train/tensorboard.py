@@ -1,18 +1,17 @@
 """A run's losses, rates and previews for TensorBoard."""
 
 import logging
-import struct
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ckpttool.data import png
 from ckpttool.errors import InputError
 from ckpttool.train.saver import Saved
 
 _FLUSH_SECONDS = 10
-_PNG_SIZE = struct.Struct(">16xII")
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +45,7 @@ class Board:
 
     def saved(self, saved: Saved) -> None:
         if saved.preview:
-            width, height = _PNG_SIZE.unpack_from(saved.preview)
+            width, height = png.size(saved.preview)
             image = {"width": width, "height": height, "encoded_image_string": saved.preview}
             self._write(saved.iteration, summary={"value": [{"tag": "preview", "image": image}]})
 

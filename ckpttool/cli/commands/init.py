@@ -35,6 +35,6 @@ def command(family: str, path: Path, as_json: bool, **choices: Any) -> None:
         made = init(family, path, on_progress=on_progress, **choices)
     if as_json:
         size = {"parameters": made.parameters, "bytes": made.nbytes}
-        print_json({"path": str(path), "name": made.name, "family": made.family, "seed": made.seed} | size)
+        print_json({"path": path, "name": made.name, "family": made.family, "seed": made.seed} | size)
     else:
         say(f"Wrote a fresh {made.family} model to {path} ({made.parameters:,} parameters, {decimal(made.nbytes)}).")

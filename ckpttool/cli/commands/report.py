@@ -37,6 +37,6 @@ def command(path: Path, output: Path, as_json: bool, **choices: Any) -> None:
         done = write_report(path, output, on_progress=on_progress, **choices)
     if as_json:
         findings = list(map(finding_document, done.findings))
-        print_json({"path": str(done.path), "bytes": done.nbytes, "findings": findings})
+        print_json({"path": done.path, "bytes": done.nbytes, "findings": findings})
     else:
         say(f"Wrote {done.path} ({decimal(done.nbytes)}). It shows {tally(done.findings) or 'a healthy checkpoint'}.")

@@ -31,7 +31,7 @@ def command(path: Path, ref: str, model: str | None, force: bool, as_json: bool)
     with spinner("Verifying and restoring"):
         done = restore(path, ref, model=model, force=force)
     if as_json:
-        print_json({"path": str(done.path), "source": entry_document(done.source), "kept": done.kept})
+        print_json({"path": done.path, "source": entry_document(done.source), "kept": done.kept})
         return
     say(f"Restored {done.path} to {described(done.source)}.")
     if done.kept:

@@ -32,7 +32,7 @@ def finding_document(finding: Finding) -> dict[str, Any]:
         "severity": finding.severity,
         "code": finding.code,
         "file": finding.file,
-        "path": str(finding.damage.path),
+        "path": finding.damage.path,
         "tensor": finding.damage.tensor,
         "message": finding.damage.cause,
         "remedy": finding.damage.remedy,

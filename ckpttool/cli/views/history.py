@@ -54,7 +54,7 @@ def entry_document(entry: Entry) -> dict[str, Any]:
         "label": entry.label,
         "bytes": entry.nbytes,
         "reason": entry.reason,
-        "path": str(entry.path),
+        "path": entry.path,
     }
 
 

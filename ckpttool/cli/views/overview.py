@@ -19,7 +19,7 @@ from ckpttool.families.registry import loss_names
 from ckpttool.jobs.inspection import Inspection, ListedModel, optimizer_summary
 from ckpttool.jobs.lost_options import inferred_options
 from ckpttool.tensor import Tensor
-from ckpttool.text import some_of
+from ckpttool.text import quantity, some_of
 
 _CURVE_STYLES = ("cyan", "magenta", "green")
 _VALUE_WIDTH = 24
@@ -86,7 +86,7 @@ def _optimizer(checkpoint: Checkpoint, part: Part) -> Text:
     if summary.has_averages:
         facts.append("averaged weights")
     kinds = Counter(role.kind for role in part.roles.values())
-    counts = ", ".join(f"{count:,} {kind}{'s' * (count > 1)}" for kind, count in kinds.most_common())
+    counts = ", ".join(quantity(count, kind) for kind, count in kinds.most_common())
     return Text("\n").join(filter(None, [text(", ".join(facts), "green"), text(counts, "dim")]))
 
 

@@ -45,7 +45,7 @@ def repair_document(done: Repair) -> dict[str, Any]:
         {
             "action": step.action,
             "part": step.part,
-            "source": step.source and str(step.source),
+            "source": step.source,
             "message": step.message,
             "loses": step.loses,
         }

@@ -13,6 +13,7 @@ from rich.table import Table
 
 from ckpttool.cli.signals import on_stop_signal
 from ckpttool.cli.terminal import err, say, text
+from ckpttool.text import quantity
 from ckpttool.train.observer import Observer, Outcome
 
 _LOG_SECONDS = 10
@@ -24,7 +25,7 @@ def format_losses(losses: Mapping[str, float]) -> str:
 
 
 def show_outcome(outcome: Outcome, *, was_stopped: bool) -> None:
-    trained = f"Trained {outcome.steps:,} step{'s' * (outcome.steps != 1)}"
+    trained = f"Trained {quantity(outcome.steps, 'step')}"
     if outcome.saves:
         say(f"{trained}. {outcome.path} is saved at iteration {outcome.iteration:,}.")
     elif outcome.steps:
