@@ -1,9 +1,11 @@
 """A tensor that knows its dtype and shape at once, and yields its values only when asked."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -13,6 +15,12 @@ Shape: TypeAlias = tuple[int, ...]
 
 # Small enough to stay in the processor's cache from reading through hashing to writing.
 CHUNK_BYTES = 1 << 20
+
+_THREADS = 2  # reading, hashing and NumPy all release the interpreter lock; more would make a hard disk seek
+_LEAST_BYTES_FOR_THREADS = 1 << 17  # below this, two threads spend their time waiting for that lock
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 _NARROW_BITS = {"float4_e2m1fn": 4, "float6_e2m3fn": 6, "float6_e3m2fn": 6}
 
@@ -59,7 +67,7 @@ class Tensor:
     @property
     def is_float(self) -> bool:
         # NumPy does not count ml_dtypes' bfloat16 and float8 among its floating types.
-        return "float" in self.dtype.name
+        return "float" in self.dtype.type.__name__
 
     def read(self) -> Array:
         """All the values, as a new array."""
@@ -84,6 +92,15 @@ class Tensor:
 def raw_bytes(chunk: Array) -> memoryview:
     """A chunk's bytes without a copy. Goes through uint8 because bfloat16 has no buffer format."""
     return chunk.view(np.uint8).data
+
+
+def read_each(function: Callable[[_Item], _Result], items: Sequence[_Item], mean_bytes: float) -> list[_Result]:
+    """Apply a function that reads tensors to each item, in threads if the tensors' mean size makes that faster."""
+    if mean_bytes < _LEAST_BYTES_FOR_THREADS:
+        return list(map(function, items))
+    context = copy_context()  # it has the files that the caller holds open
+    with ThreadPoolExecutor(_THREADS, "read") as pool:
+        return list(pool.map(lambda item: context.copy().run(function, item), items))
 
 
 def in_memory(value: Any) -> Any:

@@ -1,18 +1,16 @@
 """What differs between two checkpoints."""
 
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ckpttool.arithmetic.distance import Distance, distance
+from ckpttool.arithmetic.distance import Distance, distances, joined
 from ckpttool.arithmetic.pairing import Member, are_comparable, members
 from ckpttool.checkpoint import Checkpoint, Role
+from ckpttool.formats.source import holding_files
 from ckpttool.tensor import Tensor
-
-_THREADS = 2  # as for a scan: more would make a hard disk seek
 
 
 class Pair(NamedTuple):
@@ -66,14 +64,16 @@ def difference(a: Checkpoint, b: Checkpoint) -> Difference:
     # A part's name says more than a lone file's does.
     places = in_b if a.is_lone_part and not b.is_lone_part else in_a
 
-    def compare(name: str) -> TensorDifference:
+    sides = {name: (_tensor(in_a.get(name)), _tensor(in_b.get(name))) for name in in_a | in_b}
+    pairs = {name: (old, new) for name, (old, new) in sides.items() if old and new and are_comparable(old, new)}
+    with holding_files():
+        found = dict(zip(pairs, distances(list(pairs.values())), strict=True))
+    # Two lone files are one part, whatever each is called.
+    one_part = next(iter(a.parts)) if a.is_lone_part and b.is_lone_part else None
+    tensors = []
+    for name, (old, new) in sides.items():
         part, key = places.get(name) or in_a.get(name) or in_b[name]
-        old, new = _tensor(in_a.get(name)), _tensor(in_b.get(name))
-        found = distance(old, new) if old and new and are_comparable(old, new) else None
-        return TensorDifference(name, _part_name(part.name, a, b), key, part.role, old, new, found)
-
-    with ThreadPoolExecutor(_THREADS, "diff") as pool:
-        tensors = list(pool.map(compare, in_a | in_b))
+        tensors.append(TensorDifference(name, one_part or part.name, key, part.role, old, new, found.get(name)))
     options = differing_options(a.options, b.options)
     return Difference(Pair(a.family, b.family), Pair(a.iteration, b.iteration), options, tensors)
 
@@ -86,16 +86,11 @@ def overall(tensors: Iterable[TensorDifference]) -> Distance:
     """Of all their values as one vector. A step counter would drown the slots, so floats go first."""
     measured = [(each.distance, each.a.is_float) for each in tensors if each.distance and each.a]
     has_floats = any(is_float for _, is_float in measured)
-    return sum((found for found, is_float in measured if is_float == has_floats), Distance())
+    return joined([found for found, is_float in measured if is_float == has_floats])
 
 
 def _tensor(member: Member | None) -> Tensor | None:
     return member.tensor if member else None
-
-
-def _part_name(name: str, a: Checkpoint, b: Checkpoint) -> str:
-    """Two lone files are one part, whatever each is called."""
-    return next(iter(a.parts)) if a.is_lone_part and b.is_lone_part else name
 
 
 def _is_same(a: Any, b: Any) -> bool:

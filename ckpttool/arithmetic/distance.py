@@ -1,20 +1,22 @@
 """How far apart two tensors are, in one streaming pass in float64."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ckpttool.arithmetic.pairing import in_step, wide_type
-from ckpttool.tensor import Array, DType, Tensor
+from ckpttool.arithmetic.pairing import BLOCK, in_step, wide_type
+from ckpttool.tensor import Array, DType, Tensor, read_each
 
 # OpenBLAS gives a product of over 10,000 values to threads that spin, which is many times slower beside a training run.
 _ROW = 8192
+_SMALL = 4096  # up to so many values, calling NumPy costs more than its arithmetic
 
 
 @dataclass(frozen=True)
 class Distance:
-    """From a to b, over the places where both are finite. The sum of two is that of their values end to end."""
+    """From a to b, over the places where both are finite."""
 
     differs: bool = False
     largest_difference: float = 0.0
@@ -24,17 +26,6 @@ class Distance:
     b_squared: float = 0.0
     product: float = 0.0
     change_squared: float = 0.0
-
-    def __add__(self, other: "Distance") -> "Distance":
-        return Distance(
-            self.differs or other.differs,
-            max(self.largest_difference, other.largest_difference),
-            self.non_finite + other.non_finite,
-            self.a_squared + other.a_squared,
-            self.b_squared + other.b_squared,
-            self.product + other.product,
-            self.change_squared + other.change_squared,
-        )
 
     @property
     def relative_l2(self) -> float:
@@ -51,10 +42,68 @@ class Distance:
         return float(np.clip(self.product / lengths, -1, 1)) if lengths else math.nan
 
 
+def joined(pieces: Sequence[Distance]) -> Distance:
+    """Return the distance of the pieces' values laid end to end."""
+    return Distance(
+        any(each.differs for each in pieces),
+        max((each.largest_difference for each in pieces), default=0.0),
+        sum(each.non_finite for each in pieces),
+        sum((each.a_squared for each in pieces), 0.0),
+        sum((each.b_squared for each in pieces), 0.0),
+        sum((each.product for each in pieces), 0.0),
+        sum((each.change_squared for each in pieces), 0.0),
+    )
+
+
 @np.errstate(over="ignore", invalid="ignore")
 def distance(a: Tensor, b: Tensor) -> Distance:
     wide = wide_type([a, b])
-    return sum((_of_blocks(x, y, wide) for x, y in in_step([a, b])), Distance())
+    return joined([_of_blocks(x, y, wide) for x, y in in_step([a, b])])
+
+
+def distances(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[Distance]:
+    """Return the distance of each pair. Small neighbours are measured together, and files are read in order."""
+    mean_bytes = sum(a.nbytes for a, _ in pairs) / max(1, len(pairs))
+    return [found for batch in read_each(_of_batch, list(_batches(pairs)), mean_bytes) for found in batch]
+
+
+def _batches(pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[list[tuple[Tensor, Tensor]]]:
+    """Yield runs of small floating-point pairs of about one block, and each other pair alone."""
+    batch: list[tuple[Tensor, Tensor]] = []
+    filled = 0
+    for a, b in pairs:
+        size = a.size
+        is_small = 0 < size <= _SMALL and a.is_float and b.is_float
+        if batch and (filled >= BLOCK or not is_small):
+            yield batch
+            batch, filled = [], 0
+        if is_small:
+            batch.append((a, b))
+            filled += size
+        else:
+            yield [(a, b)]
+    if batch:
+        yield batch
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _of_batch(pairs: list[tuple[Tensor, Tensor]]) -> list[Distance]:
+    if len(pairs) == 1:
+        return [distance(*pairs[0])]
+    x, y = (
+        np.concatenate([chunk for tensor in side for chunk in tensor.chunks()], dtype=np.float64, casting="unsafe")
+        for side in zip(*pairs, strict=True)
+    )
+    bounds = np.cumsum([0, *(a.size for a, _ in pairs)])
+    change = np.abs(y - x)
+    largest = np.maximum.reduceat(change, bounds[:-1]).tolist()
+    sums = [np.add.reduceat(u * v, bounds[:-1]).tolist() for u, v in ((x, x), (y, y), (x, y), (change, change))]
+    return [
+        Distance(bool(most), most, 0, a_squared, b_squared, product, change_squared)
+        if math.isfinite(a_squared + b_squared)
+        else _of_blocks(x[bounds[n] : bounds[n + 1]], y[bounds[n] : bounds[n + 1]], x.dtype)
+        for n, (most, a_squared, b_squared, product, change_squared) in enumerate(zip(largest, *sums, strict=True))
+    ]
 
 
 def _of_blocks(a: Array, b: Array, wide: DType) -> Distance:

@@ -9,7 +9,7 @@ from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.tensor import Array, DType, Tensor
 
 # A few float64 copies of this many values stay in the processor's cache.
-_BLOCK = 1 << 16
+BLOCK = 1 << 16
 
 
 class Member(NamedTuple):
@@ -57,7 +57,7 @@ def in_step(tensors: Sequence[Tensor]) -> Iterator[list[Array]]:
     chunks: list[Array] = [spent] * len(streams)
     while True:
         chunks = [chunk if chunk.size else next(stream, spent) for chunk, stream in zip(chunks, streams, strict=True)]
-        if not (length := min(_BLOCK, *(chunk.size for chunk in chunks))):
+        if not (length := min(BLOCK, *(chunk.size for chunk in chunks))):
             return
         yield [chunk[:length] for chunk in chunks]
         chunks = [chunk[length:] for chunk in chunks]

@@ -1,11 +1,15 @@
 """A file that is read lazily."""
 
+import errno
+import io
 import os
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, Protocol, cast
 
 import numpy as np
 
@@ -13,13 +17,15 @@ from ckpttool.errors import DamageError, InputError
 from ckpttool.tensor import CHUNK_BYTES, Array, DType, Shape, Tensor
 from ckpttool.text import some_of
 
+_MOST_HELD_FILES = 128  # macOS allows a process 256, and a model may have thousands of shards
+
 
 @dataclass(frozen=True, slots=True)
 class Source:
     """A file as it was when first seen.
 
-    It is opened anew for each reading, because Windows cannot replace an open or mapped file. A reading
-    that finds it changed fails, so the bytes of two saves are never mixed.
+    Outside `holding_files`, it is opened anew for each reading, because Windows cannot replace an open or mapped
+    file. A reading that finds it changed fails, so the bytes of two saves are never mixed.
     """
 
     path: Path
@@ -34,12 +40,14 @@ class Source:
             status = path.stat()
         return cls(path, status.st_size, status.st_mtime_ns)
 
+    def stream(self) -> BinaryIO:
+        """Return a stream with a position of its own, which the caller must close."""
+        return io.BufferedReader(_Stream(self._file(), self.size))
+
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
-        with reading(self.path), self.path.open("rb") as stream:
-            self._require_unchanged(stream)
+        with reading(self.path), self.stream() as stream:
             yield stream
-            self._require_unchanged(stream)
 
     def read(self, offset: int, length: int) -> bytes:
         """Up to `length` bytes: fewer at the end of the file."""
@@ -48,28 +56,137 @@ class Source:
             return stream.read(length)
 
     def chunks(self, offset: int, length: int) -> Iterator[Array]:
-        """Exactly `length` bytes, as uint8 arrays."""
-        with self.open() as stream:
-            stream.seek(offset)
+        """Yield exactly `length` bytes, as uint8 arrays."""
+        file = self._file()
+        try:
             for start in range(0, length, CHUNK_BYTES):
                 chunk = np.empty(min(CHUNK_BYTES, length - start), np.uint8)
-                if stream.readinto(chunk) != chunk.size:  # type: ignore[attr-defined]
-                    raise self._changed()
+                filled = file.read_into(chunk, offset + start)
+                while filled < chunk.size:
+                    if not (count := file.read_into(chunk[filled:], offset + start + filled)):
+                        raise _changed(self.path)
+                    filled += count
                 yield chunk
+        finally:
+            file.release()
 
     def tensor(self, offset: int, dtype: DType, shape: Shape) -> Tensor:
         """The row-major values that stand at `offset`."""
         tensor = Tensor(dtype, shape, lambda: (chunk.view(dtype) for chunk in self.chunks(offset, tensor.nbytes)))
         return tensor
 
-    def _require_unchanged(self, stream: BinaryIO) -> None:
-        status = os.fstat(stream.fileno())
-        if (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
-            raise self._changed()
+    def _file(self) -> "Readable":
+        held = _held_files.get()
+        return _OpenFile(self) if held is None else held.open(self)
 
-    def _changed(self) -> InputError:
-        remedy = "Let its writer finish, then try again."
-        return DamageError(self.path, "changed", "the file changed while it was read", remedy)
+
+class Readable(Protocol):
+    """Bytes that can be read at any offset, by several threads at once."""
+
+    def read_into(self, buffer: Any, offset: int) -> int:
+        """Fill the start of `buffer` and return the count of bytes, which is 0 at the end of the file."""
+
+    def release(self) -> None:
+        """End one reading."""
+
+
+class _OpenFile:
+    """A source's descriptor. Each read checks that the file is unchanged."""
+
+    def __init__(self, source: Source, *, is_held: bool = False) -> None:
+        self._source, self._is_held, self._lock = source, is_held, threading.Lock()
+        with reading(source.path):
+            self._stream = source.path.open("rb", buffering=0)
+
+    def read_into(self, buffer: Any, offset: int) -> int:
+        source, descriptor = self._source, self._stream.fileno()
+        try:
+            if hasattr(os, "preadv"):
+                count = os.preadv(descriptor, [buffer], offset)
+            else:  # on Windows, threads share the descriptor's position
+                with self._lock:
+                    self._stream.seek(offset)
+                    count = self._stream.readinto(buffer)
+            status = os.fstat(descriptor)
+        except OSError as error:
+            raise _unreadable(source.path, error) from error
+        if status.st_size != source.size or status.st_mtime_ns != source.modified_ns:
+            raise _changed(source.path)
+        return count
+
+    def release(self) -> None:
+        if not self._is_held:
+            self.close()
+
+    def close(self) -> None:
+        self._stream.close()
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, file: Readable, size: int) -> None:
+        self._file, self._size, self._position = file, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:  # as for any file: `zipfile` tells a short one by this
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any, /) -> int:
+        count = self._file.read_into(buffer, self._position)
+        self._position += count
+        return count
+
+    def close(self) -> None:
+        self._file.release()
+        super().close()
+
+
+class _HeldFiles:
+    def __init__(self) -> None:
+        self._files: dict[Source, _OpenFile] = {}
+        self._lock = threading.Lock()
+
+    def open(self, source: Source) -> _OpenFile:
+        with self._lock:
+            if (file := self._files.get(source)) is None:
+                has_room = len(self._files) < _MOST_HELD_FILES
+                file = _OpenFile(source, is_held=has_room)
+                if has_room:
+                    self._files[source] = file
+            return file
+
+    def close(self) -> None:
+        for file in self._files.values():
+            file.close()
+
+
+_held_files: ContextVar[_HeldFiles | None] = ContextVar("held_files", default=None)
+
+
+@contextmanager
+def holding_files() -> Iterator[None]:
+    """Keep each of the first 128 files that are read in this block open until the block ends.
+
+    A held `Source` keeps its bytes when another program replaces or deletes the file. A change in place is still
+    refused. An inner block shares the outer one's files, and so does a thread that runs in a copy of this context.
+    """
+    if _held_files.get() is not None:
+        yield
+        return
+    with closing(_HeldFiles()) as held:
+        token = _held_files.set(held)
+        try:
+            yield
+        finally:
+            _held_files.reset(token)
 
 
 def require_shards(paths: Sequence[Path], index: Path) -> list[Source]:
@@ -95,7 +212,15 @@ def reading(path: Path) -> Iterator[None]:
     """Report the system's refusal to read `path` as bad input."""
     try:
         yield
-    except FileNotFoundError as error:
-        raise InputError(f"{path}: no such file or folder. Check the path.") from error
     except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path and its permissions.") from error
+        raise _unreadable(path, error) from error
+
+
+def _unreadable(path: Path, error: OSError) -> InputError:
+    if isinstance(error, FileNotFoundError):
+        return InputError(f"{path}: no such file or folder. Check the path.")
+    return InputError(f"{path}: cannot be read ({error.strerror}). Check the path and its permissions.")
+
+
+def _changed(path: Path) -> DamageError:
+    return DamageError(path, "changed", "the file changed while it was read", "Let its writer finish, then try again.")

@@ -1,8 +1,7 @@
 """One streaming pass over every tensor's values."""
 
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
@@ -12,14 +11,13 @@ import numpy as np
 from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.errors import DamageError
 from ckpttool.families.registry import known_family
+from ckpttool.formats.source import holding_files
 from ckpttool.health import zeros
 from ckpttool.store.digests import Digest, Digester
 from ckpttool.store.discovery import are_stock_parts
-from ckpttool.tensor import Tensor
+from ckpttool.tensor import Tensor, read_each
 
 OnProgress: TypeAlias = Callable[[int, int], object]
-
-_THREADS = 2  # reading, hashing and NumPy all release the interpreter lock; more would make a hard disk seek
 
 
 @dataclass(frozen=True)
@@ -40,6 +38,7 @@ def scan_parts(checkpoint: Checkpoint, on_progress: OnProgress | None = None) ->
     parts, done, total, lock = checkpoint.parts, 0, checkpoint.nbytes, threading.Lock()
     # DeepFaceLab's kernels begin at random values, and nothing prunes them.
     may_have_dead_units = known_family(checkpoint.family) is None and not are_stock_parts(parts)
+    measure = partial(zeros.lost_bytes, may_have_dead_units=may_have_dead_units)
 
     def advance(nbytes: int) -> None:
         nonlocal done
@@ -50,12 +49,12 @@ def scan_parts(checkpoint: Checkpoint, on_progress: OnProgress | None = None) ->
 
     def scan(entry: tuple[Part, str]) -> Scan:
         part, key = entry
-        measure = partial(zeros.lost_bytes, may_have_dead_units=may_have_dead_units)
         return scan_tensor(part.tensors[key], advance, measure if _is_kernel(part, key) else None)
 
-    with ThreadPoolExecutor(_THREADS, "scan") as pool:
-        scans: Iterator[Scan] = pool.map(scan, [(part, key) for part in parts.values() for key in part.tensors])
-        return {name: {key: next(scans) for key in part.tensors} for name, part in parts.items()}
+    entries = [(part, key) for part in parts.values() for key in part.tensors]
+    with holding_files():
+        scans = iter(read_each(scan, entries, total / max(1, len(entries))))
+    return {name: {key: next(scans) for key in part.tensors} for name, part in parts.items()}
 
 
 def scan_tensor(
@@ -67,8 +66,8 @@ def scan_tensor(
     try:
         for chunk in tensor.chunks():
             digester.update(chunk)
-            if is_inexact and not (finite := np.isfinite(chunk)).all():
-                non_finite += chunk.size - int(np.count_nonzero(finite))
+            if is_inexact:
+                non_finite += chunk.size - int(np.count_nonzero(np.isfinite(chunk)))
             has_zeros = has_zeros or (lost_bytes is not None and zeros.may_hold_run(chunk))
             advance(chunk.nbytes)
         return Scan(digester.digest(), non_finite, lost_bytes(tensor) if lost_bytes and has_zeros else 0, None)

@@ -11,7 +11,8 @@ BLOCK_BYTES = 4096
 
 def may_hold_run(chunk: Array) -> bool:
     """Cheap. A block may begin in the middle of a value, and one that crosses into the next chunk covers an end."""
-    return not (chunk[:: BLOCK_BYTES // chunk.itemsize - 1].all() and chunk[-1:].all())
+    samples = chunk[:: BLOCK_BYTES // chunk.itemsize - 1]
+    return bool(chunk.size and (np.count_nonzero(samples) < samples.size or not chunk[-1]))
 
 
 def lost_bytes(kernel: Tensor, *, may_have_dead_units: bool) -> int:

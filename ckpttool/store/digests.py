@@ -33,8 +33,9 @@ class Digester:
 
     def digest(self) -> Digest:
         are_apart = self._size >= 2 * _END_BYTES
-        ends = (xxhash.xxh32_hexdigest(end) if are_apart and any(end) else "" for end in (self._start, self._end))
-        return Digest(self._hash.hexdigest(), *ends)
+        start = xxhash.xxh32_hexdigest(self._start) if are_apart and any(self._start) else ""
+        end = xxhash.xxh32_hexdigest(self._end) if are_apart and any(self._end) else ""
+        return Digest(self._hash.hexdigest(), start, end)
 
 
 def altered_keys(recorded: Mapping[str, Digest], found: Mapping[str, Digest]) -> list[str]:

@@ -11,7 +11,7 @@ from hypothesis.extra import numpy as hnp
 from safetensors.numpy import save_file
 
 from ckpttool import Tensor, save_checkpoint
-from ckpttool.arithmetic.distance import distance
+from ckpttool.arithmetic.distance import distance, distances
 from tests.editing.models import arrays, trained
 from tests.helpers import editing
 from tests.history.models import version
@@ -70,10 +70,26 @@ def test_chunks_of_different_types_are_read_in_step(dtype):
     assert measures(distance(Tensor.of(a), Tensor.of(b))) == by_numpy(a, b)
 
 
+def test_small_tensors_among_others_each_get_their_own_measures():
+    rng = np.random.default_rng(0)
+    dtypes = ["f8", "f4", "f2", ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn]
+    sizes = [*rng.integers(2, 4097, 80), 4097, 1, 9, 9, 9, 9]
+    old = [rng.normal(0, 9, size).astype(dtypes[n % 2]) for n, size in enumerate(sizes)]
+    new = [(a + rng.normal(0, 1, a.size)).astype(dtypes[n % 5]) for n, a in enumerate(old)]
+    new[3], new[-3] = old[3].copy(), new[-3].astype("i4")
+    new[5][0], new[-1][4] = np.nan, np.nan
+    found = distances([(Tensor.of(a), Tensor.of(b)) for a, b in zip(old, new, strict=True)])
+    for each, a, b in zip(found, old, new, strict=True):
+        is_finite = np.isfinite(b)
+        assert measures(each) == by_numpy(a[is_finite], b[is_finite])
+        assert (each.differs, each.non_finite) == (a is not old[3], np.count_nonzero(~is_finite))
+
+
 @given(hnp.arrays("f4", (2, 6), elements=st.sampled_from([0, 1, -2, np.nan, np.inf, -np.inf])))
 def test_nans_in_the_same_places_are_equal(pair):
     a, b = pair
     found, is_finite = distance(Tensor.of(a), Tensor.of(b)), np.isfinite(pair).all(0)
+    assert distances([(Tensor.of(a), Tensor.of(b))] * 2) == [found] * 2
     assert found.differs != np.array_equal(a, b, equal_nan=True)
     assert found.largest_difference == np.abs(a[is_finite] - b[is_finite]).max(initial=0)
     assert found.non_finite == np.count_nonzero(~np.isclose(a, b, equal_nan=True) & ~is_finite)

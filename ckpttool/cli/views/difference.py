@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -85,7 +84,7 @@ def _blocks(tensors: Sequence[TensorDifference]) -> dict[str, list[TensorDiffere
     parts, blocks = _by_part(tensors), defaultdict(list)
     shared = len(os.path.commonprefix([tensor.name for tensor in tensors]))  # noqa: RUF071 - these are no paths
     for tensor in tensors:
-        blocks[tensor.name[:shared] + re.split("[./]", tensor.name[shared:])[0]].append(tensor)
+        blocks[tensor.name[:shared] + tensor.name[shared:].partition(".")[0].partition("/")[0]].append(tensor)
     return blocks if len(parts) == 1 and len(blocks) <= min(_MOST_BLOCKS, len(tensors) - 1) else parts
 
 
@@ -95,7 +94,7 @@ def _part_row(name: str, tensors: Sequence[TensorDifference]) -> list[str]:
     found = overall(tensors)
     notes += [f"{found.non_finite:,} not finite"] if found.non_finite else []
     measures = _measures(found) if found.differs else [""] * len(_MEASURES)
-    return [name, f"{_count(tensors):,}/{len(tensors):,}", *measures, ", ".join(notes)]
+    return [name, f"{len(tensors) - statuses['same']:,}/{len(tensors):,}", *measures, ", ".join(notes)]
 
 
 def _tensor_rows(tensor: TensorDifference) -> Iterator[list[str]]:

@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager, contextmanager
 
 from ckpttool.cli.terminal import err
 
+_STEP_BYTES = 1 << 19  # an update of the bar costs as much as reading a small tensor
+
 
 def spinner(label: str) -> AbstractContextManager[object]:
     return err.status(label, spinner="line")  # rich's default is Braille, which not every console can print
@@ -26,4 +28,12 @@ def byte_progress(label: str) -> Iterator[Callable[[int, int], None] | None]:
     )
     with progress.Progress(label, *columns, console=err, transient=True) as bar:
         task = bar.add_task(label, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+        shown = -_STEP_BYTES
+
+        def show(done: int, total: int) -> None:
+            nonlocal shown
+            if abs(done - shown) >= _STEP_BYTES or done == total:
+                shown = done
+                bar.update(task, completed=done, total=total)
+
+        yield show

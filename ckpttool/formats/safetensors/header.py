@@ -1,7 +1,8 @@
 """One file's header: where its tensors stand, and its metadata."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import safetensors
@@ -14,7 +15,7 @@ from ckpttool.formats.dtypes import resolve_dtype
 from ckpttool.formats.safetensors import layout
 from ckpttool.formats.safetensors.packing import unpacked
 from ckpttool.formats.source import Source
-from ckpttool.tensor import Array, DType, Shape, Tensor, raw_bytes
+from ckpttool.tensor import Array, DType, Shape, Tensor
 
 # From the last of the library's checks, so a header that gets this far without its data is sound.
 _DATA_LEFT_OUT = "incomplete metadata, file not fully covered"
@@ -31,16 +32,15 @@ class Entry:
 
     def tensor(self, digest: str | None = None) -> Tensor:
         """With a digest, it is checked as it is read: the format itself does not notice an altered byte."""
-        tensor = Tensor(self.dtype, self.shape, tuple)
-        return replace(tensor, chunks=lambda: unpacked(self._stored(digest), tensor))
+        return unpacked(Tensor(self.dtype, self.shape, partial(self._stored, digest)))
 
     def _stored(self, expected: str | None) -> Iterator[Array]:
-        digest = xxhash.xxh3_64()
+        digest = None if expected is None else xxhash.xxh3_64()
         for chunk in self.source.chunks(self.offset, self.length):
-            if expected is not None:
-                digest.update(raw_bytes(chunk))
-            yield chunk
-        if expected not in (None, digest.hexdigest()):
+            if digest:
+                digest.update(chunk.data)
+            yield chunk.view(self.dtype)
+        if digest and digest.hexdigest() != expected:
             cause = f"{self.name} has changed since it was saved (its digest differs)"
             raise DamageError(self.source.path, "checksum", cause)
 

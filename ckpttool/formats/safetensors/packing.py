@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,9 +14,11 @@ def packed(tensor: Tensor) -> Iterable[Array]:
     return _regrouped(tensor.chunks(), tensor.bits, 8) if tensor.bits < 8 else tensor.chunks()
 
 
-def unpacked(stored: Iterable[Array], like: Tensor) -> Iterator[Array]:
-    """The values in chunks of stored bytes."""
-    return (chunk.view(like.dtype) for chunk in (_regrouped(stored, 8, like.bits) if like.bits < 8 else stored))
+def unpacked(stored: Tensor) -> Tensor:
+    """Give each value a byte of its own, in a tensor whose chunks are the stored bytes."""
+    if stored.bits >= 8:
+        return stored
+    return replace(stored, chunks=lambda: (c.view(stored.dtype) for c in _regrouped(stored.chunks(), 8, stored.bits)))
 
 
 def _regrouped(chunks: Iterable[Array], old: int, new: int) -> Iterator[Array]:

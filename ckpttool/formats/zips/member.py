@@ -3,7 +3,6 @@
 `zipfile` seeks by reading from the start, which for each of a file's tensors would take quadratic time.
 """
 
-import io
 import struct
 import zipfile
 import zlib
@@ -16,7 +15,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ckpttool.errors import DamageError, InputError
-from ckpttool.formats.source import Source
+from ckpttool.formats.source import Readable, Source
 
 _BLOCK_BYTES = 1 << 18
 _INPUT_BYTES = 1 << 15
@@ -56,10 +55,15 @@ class Member:
     def source(self, path: Path) -> Source:
         return _MemberSource(path, self.size, self.archive.modified_ns, self)
 
-    def open(self) -> BinaryIO:
-        return io.BufferedReader(_Stream(self))
+    def read_into(self, buffer: Any, offset: int) -> int:
+        data = self._bytes_from(offset)[: len(buffer)]
+        buffer[: len(data)] = data
+        return len(data)
 
-    def bytes_from(self, offset: int) -> memoryview:
+    def release(self) -> None:
+        """A member keeps no file open."""
+
+    def _bytes_from(self, offset: int) -> memoryview:
         """Up to the end of the block."""
         number, skipped = divmod(offset, _BLOCK_BYTES)
         if offset >= self.size:
@@ -148,30 +152,12 @@ class _MemberSource(Source):
 
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
-        with self.member.open() as stream:
+        with super().open() as stream:
             try:
                 yield stream
             except DamageError:
                 self.member.verify()  # if the zip is what is damaged, say that
                 raise
 
-
-class _Stream(io.RawIOBase):
-    def __init__(self, member: Member) -> None:
-        self.member, self.position = member, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
-        self.position = offset + (0, self.position, self.member.size)[whence]
-        return self.position
-
-    def readinto(self, buffer: Any, /) -> int:
-        data = self.member.bytes_from(self.position)[: len(buffer)]
-        buffer[: len(data)] = data
-        self.position += len(data)
-        return len(data)
+    def _file(self) -> Readable:
+        return self.member

@@ -72,7 +72,7 @@ class ZipPath(_SystemPath):
     def open(self, mode: str = "r", buffering: int = -1, *text: Any, **named: Any) -> IO[Any]:  # type: ignore[override]
         if set(mode) - set("rbt"):
             raise self._read_only()
-        stream = self._member().open()
+        stream = self.source().stream()
         return stream if "b" in mode else io.TextIOWrapper(stream, *text, **named)
 
     def _read_only(self) -> InputError:
