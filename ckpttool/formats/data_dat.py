@@ -9,6 +9,7 @@ from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import DamageError
 from ckpttool.formats.bounds import require_options, require_state, unreadable, within_limits
 from ckpttool.formats.detect import require_pickle
+from ckpttool.formats.inheritance import inheriting, own_options, owning
 from ckpttool.formats.loss_filler import filled_up, without_filler
 from ckpttool.formats.pickles import read_pickle, write_pickle
 from ckpttool.formats.sink import Sink
@@ -30,7 +31,7 @@ def read_state(source: Source) -> Checkpoint:
                 )
                 with within_limits(source):
                     require_state(checkpoint)
-                return replace(checkpoint, loss_history=without_filler(history))
+                return inheriting(owning(replace(checkpoint, loss_history=without_filler(history)), options), {})
     raise DamageError(source.path, "not-a-checkpoint", "this pickle holds no model's iteration, options and losses")
 
 
@@ -55,13 +56,14 @@ def write_state(checkpoint: Checkpoint, sink: Sink) -> None:
         require_state(checkpoint)
     except ValueError as error:
         raise unreadable(error) from error
+    own = own_options(checkpoint)
     state = {
         "iter": stored_iteration(checkpoint),
-        "options": checkpoint.options,
+        "options": own,
         "loss_history": filled_up(checkpoint),
         "sample_for_preview": checkpoint.previews,
     }
-    write_pickle(state | checkpoint.extras, sink)
+    write_pickle(state | owning(checkpoint, own).extras, sink)
 
 
 def _are_options(value: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.formats.data_dat import stored_iteration
+from ckpttool.formats.inheritance import own_options
 from ckpttool.formats.sink import Sink
 from ckpttool.formats.source import Source
 from ckpttool.text import printable
@@ -16,20 +17,25 @@ _LITERAL_CHARACTERS = 4096
 # Both borders must be there, so that a line which is cut short gives no value.
 _ENTRY = re.compile(r"==\s*(\w[\w ]*):(.*)==", re.ASCII)
 _HEADING = re.compile(r"==-+ ([\w ]+) -+==", re.ASCII)
+_RULE = re.compile(r"==-.*|={5,}")  # the next heading, or the bottom of the frame
 
 
 @dataclass(frozen=True)
 class Summary:
     iteration: int | None = None
     options: dict[str, Any] = field(default_factory=dict)
+    is_complete: bool = field(default=False, compare=False)
+    """Whether the list of options reaches its end. A summary may be cut short."""
 
 
 def read_summary(source: Source) -> Summary:
     """Whatever can be read. The file is in its writer's locale encoding, and only its ASCII matters."""
     # Without its zero bytes, ASCII that Notepad saved as UTF-16 is ASCII again.
     text = source.read(0, _READ_BYTES).replace(b"\0", b"").decode("ascii", "replace")
-    iteration, options, section = None, {}, ""
+    options: dict[str, Any] = {}
+    iteration, section, is_complete = None, "", False
     for line in map(str.strip, text.splitlines()):
+        is_complete |= bool(options and _RULE.fullmatch(line))
         if heading := _HEADING.fullmatch(line):
             section = heading[1]
         elif entry := _ENTRY.fullmatch(line):
@@ -38,7 +44,7 @@ def read_summary(source: Source) -> Summary:
                 iteration = value
             elif section == "Model Options" and line.isascii():
                 options[key] = value
-    return Summary(iteration, options)
+    return Summary(iteration, options, is_complete)
 
 
 def literal(text: str) -> Any:
@@ -58,7 +64,7 @@ def _is_plain(value: Any) -> bool:
 
 def write_summary(checkpoint: Checkpoint, full_name: str, sink: Sink) -> None:
     heading = {"Model name": printable(full_name), "Current iteration": str(stored_iteration(checkpoint))}
-    options = {printable(key): printable(str(value)) for key, value in checkpoint.options.items()}
+    options = {printable(key): printable(str(value)) for key, value in own_options(checkpoint).items()}
     key_width = max(map(len, [*heading, *options])) + 1
     value_width = max(map(len, [*heading.values(), *options.values()])) + 1
     width = key_width + len(": ") + value_width

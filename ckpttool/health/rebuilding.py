@@ -11,6 +11,7 @@ from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import InputError
 from ckpttool.families.inference import infer_options
 from ckpttool.families.registry import known_family
+from ckpttool.formats.inheritance import inheriting, own_options, owning
 from ckpttool.formats.loss_filler import without_filler
 from ckpttool.formats.pickles.reader import salvage_dict
 from ckpttool.formats.source import Source
@@ -51,7 +52,7 @@ def rebuild_state(
     witnesses = {
         "what is left of it": remains.options,
         "the summary": summary.options,
-        "an earlier copy": older.options if older else {},
+        "an earlier copy": own_options(older) if older else {},
     }
     witnesses = {name: told for name, told in witnesses.items() if not _contradicted(told, inference.options)}
     if unknown := [
@@ -59,28 +60,50 @@ def rebuild_state(
     ]:
         raise _unrevealed(location, summary, unknown, inference.options, given)
     options: dict[str, Any] = {}
-    sources = ["--set"] if given else []
+    sources, is_complete = ["--set"] if given else [], False
     for name, told in (witnesses | {"the shapes": inference.options}).items():
         if new := {key: value for key, value in told.items() if key not in options}:
             options |= new
             sources.append(name)
+        # A complete list also tells which options the model did not have.
+        if is_complete := bool(told) and name != "the shapes" and (name != "the summary" or summary.is_complete):
+            break
     options |= given
-    if options.get("gan_power") and "GAN" in model.parts and "gan_patch_size" not in options:
+    if not options and known_family(model.family) is None:
+        raise NoRepairError(f"Nothing on disk tells the options of this {model.family} model. Give them with --set.")
+    state = owning(replace(model, options=options, extras=older.extras if older else {}), options)
+    if is_complete:
+        state = inheriting(state, location.default_options() | inference.options)
+    if state.options.get("gan_power") and "GAN" in model.parts and "gan_patch_size" not in state.options:
         raise _unrevealed(location, summary, ["gan_patch_size"], inference.options, given)
-    defaults = _defaults(model.family, options)
+    state = state if is_complete else with_defaults(state)
+    defaults = [] if is_complete else [name for name in state.options if name not in options]
 
     history = max(remains.loss_history, older.loss_history if older else Table(), key=len)
     losses = ["the preview batch"]
     if len(history) < (model.iteration or 0):
         losses.append(f"the loss history after row {len(history):,}" if len(history) else "the loss history")
     if defaults:
-        losses.append(f"the values of {some_of(list(defaults))}, which take their defaults")
+        losses.append(f"the values of {some_of(defaults)}, which take their defaults")
     if "the summary" in sources and summary.options.get("pretrain"):
         losses.append("the options that pretraining overrides, such as random_warp, which keep the overriding values")
     message = f"Rebuild data.dat at iteration {model.iteration:,}, with options from {', '.join(sources) or 'nowhere'}"
-    extras = older.extras if older else {}
-    state = replace(model, options=options | defaults, loss_history=history, previews=None, extras=extras)
-    return state, Step("rebuild-state", message, "; ".join(losses))
+    return replace(state, loss_history=history, previews=None), Step("rebuild-state", message, "; ".join(losses))
+
+
+def with_defaults(checkpoint: Checkpoint) -> Checkpoint:
+    """Give a model whose list of options is lost the built-in default of each option that is still unknown.
+
+    They are stored, as DeepFaceLab would otherwise fill the gaps from whichever model was made last in the folder,
+    `pretrain` included. The exception is `eyes_mouth_prio`, the only one that a fork's model does not have.
+    """
+    family = known_family(checkpoint.family)
+    try:
+        defaults = family.options_type(checkpoint.options).to_store() if family else {}
+    except InputError:  # a fork's own values, which stay as the summary has them
+        return checkpoint
+    lacking = {name: value for name, value in defaults.items() if name not in (*checkpoint.options, "eyes_mouth_prio")}
+    return inheriting(replace(checkpoint, options=checkpoint.options | lacking), defaults)
 
 
 def _contradicted(told: Mapping[str, Any], proven: Mapping[str, Any]) -> list[str]:
@@ -92,21 +115,6 @@ def _contradicted(told: Mapping[str, Any], proven: Mapping[str, Any]) -> list[st
 def _visible(name: str, value: Any) -> object:
     base, _, letters = str(value).partition("-")
     return (base, set(letters) - set("uc")) if name == "archi" else str(value)
-
-
-def _defaults(family_name: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Stored, as DeepFaceLab would otherwise fill the gaps from whichever model was made last in the folder."""
-    family = known_family(family_name)
-    if family is None:
-        if not options:
-            raise NoRepairError(f"Nothing on disk tells the options of this {family_name} model. Give them with --set.")
-        return {}
-    declared = family.options_type.declared()
-    try:
-        values = family.options_type(options).values
-    except InputError:  # a fork's own values, which stay as the summary has them
-        return {}
-    return {name: value for name, value in values.items() if name not in options and declared[name].stored}
 
 
 def _unrevealed(

@@ -10,6 +10,7 @@ from typing import Any
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import DamageError, InputError
 from ckpttool.formats import data_dat, leras
+from ckpttool.formats.inheritance import inherited_options, inheriting
 from ckpttool.formats.source import Source
 from ckpttool.formats.summary import Summary, read_summary, write_summary
 from ckpttool.store import discovery
@@ -19,6 +20,7 @@ from ckpttool.store.location import STATE, Location, Reading
 from ckpttool.store.notes import Notes, read_notes
 from ckpttool.store.site import SIDECAR, Site
 from ckpttool.store.staging import Content
+from ckpttool.text import some_of
 
 _NOTES = f"{SIDECAR}/state.json"
 
@@ -63,7 +65,7 @@ class ModelFolder(Location):
         return Reading(replace(state, parts=parts, name=name, family=family), damage)
 
     def read_state(self) -> Checkpoint:
-        """What `data.dat` holds."""
+        """Read what `data.dat` holds, with the options that the model inherits."""
         if not self.site.stem:
             return Checkpoint({})
         path = current_path(self.site, DATA)
@@ -71,9 +73,7 @@ class ModelFolder(Location):
             cause = "the file is missing, and with it the model's options and iteration"
             remedy = "Run `ckpt repair` on the model before DeepFaceLab, which would overwrite the weights."
             raise DamageError(self.site.path(DATA), "missing-state", cause, remedy)
-        state = data_dat.read_state(Source.at(path))
-        inherited = {key: value for key, value in self.default_options().items() if key not in state.options}
-        return replace(state, options=state.options | inherited)
+        return inheriting(data_dat.read_state(Source.at(path)), self.default_options())
 
     def read_notes(self) -> Notes:
         path = current_path(self.site, _NOTES)
@@ -109,10 +109,25 @@ class ModelFolder(Location):
         }
         if checkpoint.family is None:
             return contents
+        self._warn_of_other_defaults(checkpoint)
         contents[_NOTES] = notes.write  # after the parts, whose digests it gathers as they are written
         contents[SUMMARY] = partial(write_summary, checkpoint, stem)
         contents[DATA] = partial(data_dat.write_state, checkpoint)
         return contents
+
+    def _warn_of_other_defaults(self, checkpoint: Checkpoint) -> None:
+        """Warn when a model first comes to a folder in which DeepFaceLab would not find the values it inherited."""
+        inherited = inherited_options(checkpoint)
+        if not inherited or self.site.path(DATA).exists():
+            return
+        defaults = self.default_options()
+        if lost := [f"{name}={value}" for name, value in inherited.items() if defaults.get(name) != value]:
+            log.warning(
+                "%s: the model inherited %s from the folder it came from. ckpt goes on using that, but DeepFaceLab "
+                "takes this folder's defaults. `ckpt edit --set` stores an option for both.",
+                self.path,
+                some_of(lost),
+            )
 
     def _require_findable(self, parts: Iterable[str]) -> None:
         """A file that the next reading would overlook, or that Windows would take for another, is a lost part."""

@@ -10,6 +10,7 @@ from ckpttool.errors import DamageError, concerning
 from ckpttool.families.family import Family
 from ckpttool.families.inference import infer_options
 from ckpttool.families.registry import AnyFamily, known_family
+from ckpttool.health.rebuilding import with_defaults
 from ckpttool.store.location import STATE, Location
 from ckpttool.tensor import in_memory
 from ckpttool.train.restore import restore
@@ -51,5 +52,4 @@ def _with_inferred_state(checkpoint: Checkpoint, given: Mapping[str, Any], loss:
     log.warning("%s is missing. Options come from the shapes; those for training take their defaults.", loss.path)
     chosen = family.options_type.read_changes({name: given[name] for name in inference.unknown}, {})
     steps = [part.step or 0 for part in checkpoint.parts.values()]
-    options = family.options_type(inference.options | chosen).to_store()
-    return replace(checkpoint, options=options, iteration=max([1, *steps]))
+    return with_defaults(replace(checkpoint, options=inference.options | chosen, iteration=max([1, *steps])))

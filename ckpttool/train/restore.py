@@ -10,6 +10,7 @@ from ckpttool.checkpoint import Checkpoint, Role
 from ckpttool.errors import InputError, concerning, suggest
 from ckpttool.families.family import Family
 from ckpttool.families.registry import AnyFamily, build, family_for
+from ckpttool.formats.inheritance import own_options, owning
 from ckpttool.health.fit import misfit
 from ckpttool.options import Options, changed
 from ckpttool.store.location import Location
@@ -52,10 +53,8 @@ def restore(
         state = kind.upgrade(replace(stored, options=_readable(kind.options_type, stored.options, changes)))
         before = build(kind, state.options)
         _refuse_reshaping(before.options, changes, state.parts)
-        # Merged onto the stored options, so that each keeps its place.
-        kept = {key: value for key, value in stored.options.items() if key in state.options or key in changes}
-        state = replace(state, options=changed(kept | state.options, changes))
-        model = build(kind, state.options, changes)
+        model = build(kind, changed(state.options, changes), changes)
+        state = owning(replace(state, options=_options_to_save(stored, state.options, changes)), changes)
     for name in reinit:
         if name not in model.parts:
             raise InputError(f"{location.path}: the model has no part {name!r}. {suggest(name, model.parts)}")
@@ -85,6 +84,16 @@ def restore(
         state = replace(state, iteration=1, loss_history=Table(), previews=None)
     idle = [part for name, part in state.parts.items() if name not in model.parts]
     return Restored(model, replace(state, seed=seed, iteration=state.iteration or 1).with_parts(idle), seed, absent)
+
+
+def _options_to_save(stored: Checkpoint, upgraded: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the stored options in their order, as the upgrade corrected them and the user changed them.
+
+    An option that the upgrade only added is left out, as the next upgrade finds it again.
+    """
+    corrected = {key: upgraded[key] for key in own_options(stored) if key in upgraded}
+    kept = {key: value for key, value in stored.options.items() if key in upgraded or key in changes}
+    return changed(kept | corrected, changes)
 
 
 def _readable(kind: type[Options], stored: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

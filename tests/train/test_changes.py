@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from ckpttool import load_model
 from tests.helpers import FACE_FLAGS, TINY, editing, exact, set_flags, stored, unpickle
 from tests.paths import FACES
 
@@ -82,8 +83,9 @@ def test_an_old_model_keeps_its_rmsprop_state(resume, copy_of):
     with editing(model / "tiny_SAEHD_src_dst_opt.npy") as content:
         content |= {"lr:0": np.float32(5e-5), "rho:0": np.float32(0.9), "epsilon:0": np.float32(1e-7)}
     resume(model, "--seed", 1)
-    options = unpickle(model / "tiny_SAEHD_data.dat")["options"]
-    assert (options["adabelief"], options["batch_size"]) == (False, 1)
+    assert not unpickle(model / "tiny_SAEHD_data.dat")["options"].keys() & {"adabelief", "batch_size"}
+    options = load_model(model).options
+    assert (options.adabelief, options.batch_size) == (False, 1)
     assert exact(unpickle(model / "tiny_SAEHD_src_dst_opt.npy")) == exact(slots)
 
 
