@@ -1,7 +1,9 @@
 """Telling weights from optimizer state where one file mixes them, by the names that TensorFlow 1 programs give."""
 
 import re
-from collections.abc import Iterable, Mapping
+import string
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 
 from ckpttool.checkpoint import Checkpoint, Omitted, Part, TensorRole, whole_number
@@ -14,6 +16,7 @@ STEP = "step"
 # The rule behind each ending. Glow names the slots of its Adam and its Adamax alike.
 _RULES = {
     **{name: name.lower() for name in ("Adam", "Nadam", "Momentum", "RMSProp", "Adagrad", "Adadelta", "Ftrl")},
+    **{"AdagradDA": "adagrad-da", "ProximalAdagrad": "proximal-adagrad"},
     **{"Adamax": "adamax-plain", "MaxProp": "maxprop", "SGDmomentum": "normmomentum"},
     **{"adam_m": "adam", "adam_v": "adam", "adam_m1": None, "adam_m2": None, "biased": None},
 }
@@ -22,6 +25,12 @@ _SLOT = re.compile(rf"(.+)(?:/|_(?=adam_m[12]))(({'|'.join(_RULES)}){_REPEAT})")
 _AVERAGE = re.compile(rf"(.+)/(?:ExponentialMovingAverage{_REPEAT}|[^/]+/x)")
 _OWNED_COUNTER = re.compile(r"(.+)/(?:local_step|[^/]+/x/tm1)")
 _COUNTER = re.compile(rf"(?:.*/)?((beta[12]_power|adam_t|global_step){_REPEAT})")
+# Keras 2's optimizers, which TensorFlow 2's Estimators use, put their name in front and keep partitions apart.
+_KERAS_SCOPE = rf"(?:.*?/)??(?P<rule>Adam|Adamax|Nadam|Adagrad|Adadelta|Ftrl|RMSprop|SGD){_REPEAT}"
+_KERAS_SLOTS = ("m", "v", "vhat", "accumulator", "linear", "momentum", "rms", "mg", "accum_grad", "accum_var")
+_KERAS_SLOT = re.compile(rf"{_KERAS_SCOPE}/(?P<weight>.+)")
+_KERAS_SETTING = re.compile(rf"({_KERAS_SCOPE})/(?P<name>\w+)")
+_PARTITION = re.compile(r"/part_\d+$")
 
 
 def roles_from_names(shapes: Mapping[str, Shape]) -> dict[str, TensorRole]:
@@ -30,8 +39,20 @@ def roles_from_names(shapes: Mapping[str, Shape]) -> dict[str, TensorRole]:
     def owner(match: re.Match[str], shape: Shape | None) -> str | None:
         """An optimizer that was built in a scope puts that in front of its weight's name."""
         steps = match[1].split("/")
-        candidates = (keys.get("/".join(steps[dropped:])) for dropped in range(len(steps)))
+        unscoped = ("/".join(steps[dropped:]) for dropped in range(len(steps)))
+        candidates = map(keys.get, chain(unscoped, partitioned_variables(match[1])))
         return next((key for key in candidates if key is not None and shape in (None, shapes[key])), None)
+
+    def keras_role(name: str, shape: Shape) -> TensorRole | None:
+        if shape == () and (match := _KERAS_SETTING.fullmatch(name)) and f"{match[1]}/decay" in keys:
+            return TensorRole("counter", slot=STEP if match["name"] == "iter" else match["name"])
+        front, _, slot = name.rpartition("/")
+        if slot not in _KERAS_SLOTS or not (match := _KERAS_SLOT.fullmatch(front)):
+            return None
+        weight = keys.get(match["weight"])
+        if weight is None or shapes[weight] != shape:
+            weight = keys.get(_PARTITION.sub("", match["weight"])) if _PARTITION.search(front) else None
+        return TensorRole("slot", weight, slot, match["rule"].lower()) if weight else None
 
     def role(name: str, shape: Shape) -> TensorRole:
         if shape == () and (match := _COUNTER.fullmatch(name)):
@@ -42,9 +63,23 @@ def roles_from_names(shapes: Mapping[str, Shape]) -> dict[str, TensorRole]:
             return TensorRole("ema", weight)
         if (match := _OWNED_COUNTER.fullmatch(name)) and (weight := owner(match, None)):
             return TensorRole("counter", weight)
-        return TensorRole("weight")
+        return keras_role(name, shape) or TensorRole("weight")
 
     return {key: role(key.removesuffix(":0"), shape) for key, shape in shapes.items()}
+
+
+def partitioned_variables(front: str) -> Iterator[str]:
+    """Yield the variables that may own a slot whose name is `front` and an ending, if they are partitioned.
+
+    In a scope, a partition's slot is made as `SCOPE/V/part_0/Adam`. TensorFlow stores it as `V/` and that name less as
+    many leading characters as `V/part_0/` has. So the scope `dnn` gives `V/t_0/Adam`, and `linear` `V/part_0/Adam`.
+    """
+    number = front[len(front.rstrip(string.digits)) :]
+    for slash in reversed(list(re.finditer("/", front))) if number else ():
+        variable, rest = front[: slash.start()], front[slash.end() :]
+        partition = f"{variable}/part_{number}"
+        if partition.endswith(rest) or rest.endswith(f"/{partition}"):
+            yield variable
 
 
 def rule_behind(slot_name: str) -> str | None:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -140,12 +141,15 @@ def _step(checkpoint: Checkpoint, state: Part, sources: list[str], optimizer: Op
     if slot is None:
         return 0 if optimizer.rule.slots else checkpoint.iteration or 0
     role = state.roles[slot]
-    own_scope = slot[: slot.rindex((role.owner or "").removesuffix(":0"))]
+    weight = (role.owner or "").removesuffix(":0")
+    # The name of a partitioned variable's slot has lost its scope, so the counter may be in any.
+    is_partitioned = weight in roles.partitioned_variables(slot.rpartition("/")[0])
+    own_scope = "(.*/)?" if is_partitioned else re.escape(slot[: slot.rindex(weight)])
     counter = "beta2_power" if role.rule in ("adam", "nadam") else "adam_t" if role.rule is None else None
     values = {
         name: float(state.tensors[name].read())
         for name, each in state.roles.items()
-        if counter and each.kind == "counter" and name.startswith(own_scope + counter)
+        if counter and each.kind == "counter" and re.match(own_scope + counter, name)
     }
     steps = {_steps_by(name, value, optimizer, checkpoint.iteration or 0) for name, value in values.items()}
     if len(steps) > 1:

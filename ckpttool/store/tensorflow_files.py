@@ -14,6 +14,7 @@ from ckpttool.store.site import Site
 from ckpttool.text import some_of
 
 _INDEX, _POINTER = ".index", "checkpoint"
+_SAVED_MODEL, _VARIABLES = ("saved_model.pb", "saved_model.pbtxt"), "variables"
 _FILE = re.compile(r"(.+)(\.index|\.meta|\.data-\d{5}-of-\d{5})", re.DOTALL)
 
 log = logging.getLogger(__name__)
@@ -40,13 +41,16 @@ class TensorFlowFiles(ReadOnly):
 
 
 def tensorflow_checkpoints(path: Path) -> list[Location]:
-    """By folder, prefix, one of the files, or the `checkpoint` file."""
+    """Find checkpoints by folder, prefix, one of their files, the `checkpoint` file or a SavedModel's graph."""
     if path.is_dir():
         if (path / _POINTER).is_file():
             return _latest(path / _POINTER)
-        return _all_in(path) or _all_in(path / "variables")  # that of a SavedModel
+        graphs = [path / name for name in _SAVED_MODEL if (path / name).is_file()]
+        return _all_in(path) or (_variables_of(graphs[0]) if graphs else _all_in(path / _VARIABLES))
     if not path.is_file():
         return [TensorFlowFiles(Site.of_file(path))] if path.with_name(path.name + _INDEX).is_file() else []
+    if path.name in _SAVED_MODEL:
+        return _variables_of(path)
     if match := _FILE.fullmatch(path.name):
         checkpoint = TensorFlowFiles(Site(path.parent, match[1]))
         return [checkpoint] if match[2] != ".meta" or _INDEX in checkpoint.files() else []
@@ -65,6 +69,14 @@ def _all_in(folder: Path) -> list[Location]:
     prefixes = {match[1] for match in matches if match and match[2].startswith(".data")}
     prefixes |= {path.stem for path in folder.glob(f"[!.]*{_INDEX}") if path.is_file() and is_table(Source.at(path))}
     return [TensorFlowFiles(Site(folder, prefix)) for prefix in sorted(prefixes, key=lambda name: (len(name), name))]
+
+
+def _variables_of(graph: Path) -> list[Location]:
+    if found := _all_in(graph.parent / _VARIABLES):
+        return found
+    cause = f"this SavedModel has no checkpoint in a folder `{_VARIABLES}` beside it"
+    remedy = "Copy or download that folder too. If it is empty, the graph is frozen, and ckpt cannot read its weights."
+    raise DamageError(graph, "not-a-checkpoint", cause, remedy)
 
 
 def _latest(pointer: Path) -> list[Location]:

@@ -262,3 +262,16 @@ def test_a_keras_model_with_adam(ckpt, tmp_path):
     weights = load_file(tmp_path / "weights.safetensors")
     assert f"optimizer/_trainable_variables/0{VALUE}" in weights
     assert sum(array.size for array in weights.values()) == model.count_params()
+
+
+def test_a_saved_model_by_its_folder_or_its_graph(ckpt, tmp_path):
+    module = tf.Module()
+    module.w = tf.Variable([1.0, 2.0])
+    tf.saved_model.save(module, str(tmp_path))
+    paths = (tmp_path, tmp_path / "saved_model.pb")
+    for path in paths:
+        assert open_checkpoint(path).parts["weights"].tensors[f"w{VALUE}"].read().tolist() == [1, 2]
+        ckpt("verify", path)
+    shutil.rmtree(tmp_path / "variables")
+    for path in paths:
+        assert "saved_model.pb: this SavedModel has no checkpoint" in ckpt("inspect", path, code=2).err

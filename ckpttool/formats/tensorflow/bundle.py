@@ -1,8 +1,11 @@
 """A checkpoint's tensors: the .index file says where in the data shards each one stands."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +15,7 @@ from ckpttool.errors import DamageError, InputError
 from ckpttool.formats.bounds import Allowance, require_at_most, require_name, require_shape
 from ckpttool.formats.detect import require_content
 from ckpttool.formats.dtypes import resolve_dtype
-from ckpttool.formats.roles import by_role, roles_from_names
+from ckpttool.formats.roles import by_role, partitioned_variables, roles_from_names
 from ckpttool.formats.source import Source, require_shards
 from ckpttool.formats.tensorflow.objects import GRAPH_KEY, roles_from_graph
 from ckpttool.formats.tensorflow.table import extend_crc, is_table, masked, read_table
@@ -47,6 +50,18 @@ def read_bundle(index: Source, prefix: Path) -> Checkpoint:
         raise DamageError(index.path, "malformed", f"the TensorFlow index is damaged ({error})") from error
 
 
+class _Slices(NamedTuple):
+    """What one entry has of a tensor: each slice's start along every axis, and its values."""
+
+    dtype: DType
+    shape: Shape
+    pieces: list[tuple[Shape, Tensor]]
+
+    @property
+    def is_whole(self) -> bool:
+        return sum(tensor.size for _, tensor in self.pieces) == math.prod(self.shape)
+
+
 class _Bundle:
     def __init__(self, index: Source, prefix: Path) -> None:
         require_at_most(index.size, limits.HEADER_BYTES, "bytes")
@@ -63,7 +78,7 @@ class _Bundle:
         self.shards = require_shards(paths, index.path)
 
     def checkpoint(self) -> Checkpoint:
-        tensors, omitted = {}, []
+        tensors, sliced, omitted = {}, {}, []
         for key in self.entries:
             if key.startswith(b"\0"):  # a slice of another entry
                 continue
@@ -73,9 +88,11 @@ class _Bundle:
             if number not in _DTYPES:
                 omitted.append(Omitted(name, _OTHER_TYPES.get(number, f"type {number}"), _shape(entry)))
             elif entry.has(_SLICES):
-                tensors[name] = self._joined(name, entry, resolve_dtype(_DTYPES[number]))
+                sliced[name] = self._slices(name, entry, resolve_dtype(_DTYPES[number]))
             else:
                 tensors[name] = self._tensor(name, entry, resolve_dtype(_DTYPES[number]))
+        tensors |= {name: self._joined(name, slices) for name, slices in _gathered(sliced).items()}
+        tensors = dict(sorted(tensors.items()))  # the index's order
         if sum(tensor.nbytes for tensor in tensors.values()) > sum(shard.size for shard in self.shards):
             raise ValueError("its tensors have more bytes than the shards")
         if GRAPH_KEY in self.entries:
@@ -111,29 +128,33 @@ class _Bundle:
 
         return replace(tensor, chunks=chunks)
 
-    def _joined(self, name: str, entry: Message, dtype: DType) -> Tensor:
-        """A partitioned variable, or one that was cut to fit the shards."""
+    def _slices(self, name: str, entry: Message, dtype: DType) -> _Slices:
         shape, pieces = _shape(entry), []
         for piece in entry.messages(_SLICES):
             extents = [(extent.number(1), extent.number(2, -1)) for extent in piece.messages(1)]
             tensor = self._tensor(name, self._entry(_slice_key(name, extents)), dtype)
-            spans = [(start, start + side) for (start, _), side in zip(extents, tensor.shape, strict=True)]
-            if any(stop > side for (_, stop), side in zip(spans, shape, strict=True)):
+            starts = tuple(start for start, _ in extents)
+            if any(start + length > side for start, length, side in zip(starts, tensor.shape, shape, strict=True)):
                 raise ValueError(f"a slice of {name} lies outside it")
-            pieces.append((tuple(slice(*span) for span in spans), tensor))
+            pieces.append((starts, tensor))
+        return _Slices(dtype, shape, pieces)
+
+    def _joined(self, name: str, slices: _Slices) -> Tensor:
+        """Join a partitioned variable, or one that was cut to fit the shards."""
+        dtype, shape, pieces = slices
 
         def join() -> Array:
             whole, is_filled = np.empty(shape, dtype), np.zeros(shape, bool)
-            for place, tensor in pieces:
+            for starts, tensor in pieces:
+                place = tuple(slice(start, start + side) for start, side in zip(starts, tensor.shape, strict=True))
                 whole[place], is_filled[place] = tensor.read(), True
             if not is_filled.all():
                 raise DamageError(self.index.path, "malformed", f"the slices of {name} overlap")
             return whole
 
-        joined = Tensor.deferred(dtype, shape, join)
-        if sum(tensor.size for _, tensor in pieces) != joined.size:
+        if not slices.is_whole:
             raise ValueError(f"the slices of {name} do not fill it")
-        return joined
+        return Tensor.deferred(dtype, shape, join)
 
     def _string(self, entry: Message) -> bytes:
         """One string is stored as its length, that length's CRC, and its bytes."""
@@ -145,6 +166,23 @@ class _Bundle:
         if masked(extend_crc(0, length.to_bytes(4, "little") + rest)) != entry.number(_CRC):
             raise DamageError(shard.path, "checksum", "its graph of objects has changed since it was saved")
         return rest[4:]
+
+
+def _gathered(sliced: dict[str, _Slices]) -> dict[str, _Slices]:
+    """Put the partitions of each slot together, under the name of the first.
+
+    In a scope, each has an entry of its own: `V/t_0/Adam`, `V/t_1/Adam` and so on. These names are equally long.
+    """
+    groups: defaultdict[object, list[str]] = defaultdict(list)
+    for name, slices in sliced.items():
+        front, _, slot = name.rpartition("/")
+        variable = None if slices.is_whole else next(filter(sliced.get, partitioned_variables(front)), None)
+        groups[(variable, slot, len(name), slices.dtype, slices.shape) if variable else name].append(name)
+    gathered = {}
+    for names in groups.values():
+        first = min(names, key=lambda name: min(starts for starts, _ in sliced[name].pieces))
+        gathered[first] = sliced[first]._replace(pieces=[piece for name in names for piece in sliced[name].pieces])
+    return gathered
 
 
 def _shape(entry: Message) -> Shape:
