@@ -49,6 +49,8 @@ class Family(ABC):
     options_type: ClassVar[type[TrainingOptions]] = TrainingOptions
     loss_names: ClassVar[tuple[str, ...]] = ("loss",)
     """What the phases report, in the order of the loss history's columns."""
+    metric_names: ClassVar[tuple[str, ...]] = ()
+    """Those of `loss_names` that may rise without harm, such as an accuracy. Their rise is never a collapse."""
     inputs: Mapping[str, Shape]
     """The shape of one sample of each array in a batch."""
     options: Any
