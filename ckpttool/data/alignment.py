@@ -9,7 +9,7 @@ import numpy as np
 from ckpttool.data.face import Face, FaceType
 from ckpttool.tensor import Array
 
-# The values of a model's face_type option.
+# The values of a model's face_type option to which a face can be cropped.
 FACE_TYPE_OPTIONS = {
     "h": FaceType.HALF_FACE,
     "mf": FaceType.MIDFULL_FACE,

@@ -18,6 +18,7 @@ class FaceType(IntEnum):
     FULL_FACE = 2
     FULL_FACE_NO_ALIGN = 3
     WHOLE_FACE = 4
+    MVE_CUSTOM = 5  # framed by its user, in DeepFaceLab-MVE
     HEAD = 10
     HEAD_NO_ALIGN = 20
     MARK_ONLY = 100

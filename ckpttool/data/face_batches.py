@@ -11,14 +11,16 @@ from ckpttool import seeding
 from ckpttool.data import color, masks
 from ckpttool.data.alignment import FACE_TYPE_OPTIONS, Crop
 from ckpttool.data.batches import Batch
-from ckpttool.data.face import Face
+from ckpttool.data.face import Face, FaceType
 from ckpttool.data.faceset import Faceset
 from ckpttool.data.geometry import Placement, Warp
 from ckpttool.data.order import Sampling
 from ckpttool.data.recipe import Augmentation, FaceRecipe, require_choice
+from ckpttool.errors import InputError
 from ckpttool.tensor import Array
 
 _Sample = dict[str, Array]
+_FACE_TYPES = FACE_TYPE_OPTIONS | {"custom": FaceType.MVE_CUSTOM}
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,15 @@ class FaceBatches:
     """Gives `warped_src`, `target_src`, `mask_src`, `eyes_mouth_src` and the same for `dst`, channel-last."""
 
     def __init__(self, src_faceset: Faceset, dst_faceset: Faceset, recipe: FaceRecipe, sampling: Sampling) -> None:
-        require_choice("face_type", recipe.face_type, FACE_TYPE_OPTIONS)
+        require_choice("face_type", recipe.face_type, _FACE_TYPES)
         for augmentation in (recipe.src, recipe.dst):
             require_choice("ct_mode", augmentation.color_transfer, ["none", *color.TRANSFERS, *color.RANDOM_TRANSFERS])
         self._resolution = recipe.resolution
-        self._face_type = FACE_TYPE_OPTIONS[recipe.face_type]
+        self._face_type = _FACE_TYPES[recipe.face_type]
+        self._priorities = recipe.priorities
         self._sampling = sampling
+        for faceset in (src_faceset, dst_faceset) if self._face_type is FaceType.MVE_CUSTOM else ():
+            _require_custom(faceset)
         self._sides = (
             _Side("src", src_faceset, dst_faceset, recipe.src),
             _Side("dst", dst_faceset, src_faceset, recipe.dst),
@@ -72,7 +77,9 @@ class FaceBatches:
         ]
 
     def _sample(self, face: Face, reference: Face, augmentation: Augmentation, random: np.random.Generator) -> _Sample:
-        crop = Crop.of(face, self._face_type, self._resolution)
+        # A face that its user has framed is taken as it is, whatever the model's face type.
+        face_type = face.face_type if face.face_type is FaceType.MVE_CUSTOM else self._face_type
+        crop = Crop.of(face, face_type, self._resolution)
         placement = Placement.draw(random, self._resolution, scale=augmentation.scale, flip=augmentation.flip)
 
         warped, target = self._recolored(crop.picture(face.picture()), reference, augmentation.color_transfer, random)
@@ -82,12 +89,18 @@ class FaceBatches:
             warped = Warp.draw(random, self._resolution).picture(warped)
 
         mask = masks.face_mask(face)
-        eyes_mouth = placement.mask(crop.mask(masks.eyes_mouth_mask(face, mask)))
+        if self._priorities:
+            eyes, mouth = self._priorities
+            levels = placement.mask(crop.mask(masks.priority_levels(face, mask)))
+            eyes_mouth = masks.priority_mask(levels, eyes=eyes, mouth=mouth)
+        else:
+            eyes_mouth = placement.mask(crop.mask(masks.eyes_mouth_mask(face, mask)))
+            eyes_mouth /= eyes_mouth.max() or 1
         return {
             "warped": placement.picture(warped).clip(0, 1),
             "target": placement.picture(target).clip(0, 1),
             "mask": placement.mask(crop.mask(mask))[..., None],
-            "eyes_mouth": eyes_mouth[..., None] / (eyes_mouth.max() or 1),
+            "eyes_mouth": eyes_mouth[..., None],
         }
 
     def _recolored(
@@ -99,3 +112,11 @@ class FaceBatches:
         colors = cv2.resize(reference.picture(), (self._resolution, self._resolution))
         first = color.transfer_colors(mode, picture, colors, random)
         return first, color.transfer_colors(mode, picture, colors, random) if mode in color.RANDOM_TRANSFERS else first
+
+
+def _require_custom(faceset: Faceset) -> None:
+    if others := sum(face.face_type is not FaceType.MVE_CUSTOM for face in faceset.faces):
+        raise InputError(
+            f"{faceset.path}: {others:,} of its {len(faceset):,} faces are not of the type custom, as the model is. "
+            "No rule crops a face to that type, so give faces that were extracted with it."
+        )

@@ -21,6 +21,8 @@ _FACE_PARTS = (
 )
 _EYES = ([*range(36, 42)], [*range(42, 48)])
 _INNER_LIPS = ([*range(60, 68)],)
+_OUTER_LIPS = ([*range(48, 60)],)
+_FAINTEST_PRIORITY = 0.1
 
 
 def face_mask(face: Face) -> Array:
@@ -36,16 +38,30 @@ def face_mask(face: Face) -> Array:
 
 def eyes_mouth_mask(face: Face, visible: Array) -> Array:
     """Soft patches over the eyes and the mouth, wherever the face mask `visible` is not zero."""
-    points = face.landmarks.astype(np.int32)
-    growth, blur = max(1, face.side // 32), face.side // 16 | 1
-    disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (growth, growth))
     mask = np.zeros((face.side, face.side), np.float32)
     for parts in (_EYES, _INNER_LIPS):
-        layer = _hulls(points, parts, face.side)
-        # Such wide kernels would take most of a sample's time if they ran over the whole picture.
-        near = _surroundings(layer, margin=growth // 2 + blur // 2 + 1)
-        patch = cv2.GaussianBlur(cv2.dilate(layer[near], disc).astype(np.float32), (blur, blur), 0)
+        near, patch = _soft_patch(face, parts)
         mask[near] = np.minimum(mask[near] + patch, 1) * (visible[near] != 0)
+    return mask
+
+
+def priority_levels(face: Face, visible: Array) -> Array:
+    """Stack DeepFaceLab-MVE's masks in one picture: the face mask up to 1, the eyes up to 2 and the mouth up to 3.
+
+    It crops and turns them in this form, which shapes their edges. `priority_mask` takes them apart again.
+    """
+    levels = visible.copy()
+    for floor, parts in enumerate((_EYES, _OUTER_LIPS), 1):
+        near, patch = _soft_patch(face, parts)
+        is_covered = (patch > _FAINTEST_PRIORITY) & (visible[near] != 0)
+        levels[near] = np.where(is_covered, floor + np.minimum(patch, 1), levels[near])
+    return levels
+
+
+def priority_mask(levels: Array, *, eyes: bool, mouth: bool) -> Array:
+    """Return the mask of the chosen parts. As in DeepFaceLab-MVE, that of the eyes includes the mouth's soft rim."""
+    both, mouth_alone = (levels - 1).clip(0, 1), (levels - 2).clip(0, 1)
+    mask: Array = (both if mouth else both - mouth_alone) if eyes else mouth_alone * mouth
     return mask
 
 
@@ -64,6 +80,16 @@ def _with_raised_eyebrows(points: Array, amount: float) -> Array:
     raised = points.copy()
     raised[17:27] = points[17:27] + 0.5 * amount * (points[17:27] - below)
     return raised
+
+
+def _soft_patch(face: Face, parts: Iterable[list[int]]) -> tuple[tuple[slice, slice], Array]:
+    """Grow and blur the parts' hulls. Return the region of the picture that this touches, and the values there."""
+    growth, blur = max(1, face.side // 32), face.side // 16 | 1
+    disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (growth, growth))
+    layer = _hulls(face.landmarks.astype(np.int32), parts, face.side)
+    # Such wide kernels would take most of a sample's time if they ran over the whole picture.
+    near = _surroundings(layer, margin=growth // 2 + blur // 2 + 1)
+    return near, cv2.GaussianBlur(cv2.dilate(layer[near], disc).astype(np.float32), (blur, blur), 0)
 
 
 def _hulls(points: Array, parts: Iterable[list[int]], side: int) -> Array:

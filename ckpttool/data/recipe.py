@@ -21,10 +21,11 @@ class Augmentation:
 @dataclass(frozen=True)
 class FaceRecipe:
     resolution: int
-    face_type: str  # h, mf, f, wf or head
+    face_type: str  # h, mf, f, wf, head or custom
     src: Augmentation
     dst: Augmentation
     one_faceset: bool = False  # pretraining draws both sides from the same faces
+    priorities: tuple[bool, bool] | None = None  # eyes, mouth: asks for DeepFaceLab-MVE's eyes_mouth masks
 
 
 @dataclass(frozen=True)

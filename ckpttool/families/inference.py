@@ -10,8 +10,15 @@ from ckpttool.checkpoint import Part
 from ckpttool.optim.keys import rule_of
 from ckpttool.tensor import Shape
 
+SAEHD_NAMES = ("SAEHD", "ME", "SAEHDX")
+"""Forks save SAEHD's networks and options under names of their own."""
+
 # These change what a model computes, and have no tensors. A wrong guess would load cleanly and compute rubbish.
-_UNKNOWN = {"SAEHD": ("archi", "face_type"), "AMP": ("face_type", "morph_factor"), "XSeg": ("face_type",)}
+_UNKNOWN = {
+    **dict.fromkeys(SAEHD_NAMES, ("archi", "face_type")),
+    "AMP": ("face_type", "morph_factor"),
+    "XSeg": ("face_type",),
+}
 
 
 @dataclass(frozen=True)
@@ -27,11 +34,11 @@ def infer_options(family: str | None, parts: Mapping[str, Part]) -> Inference:
     kernels = _Kernels(parts)
     family = family or kernels.family()
     options = {}
-    if family in ("SAEHD", "AMP"):
+    if family in (*SAEHD_NAMES, "AMP"):
         for name, measure in _measures(kernels, is_amp=family == "AMP"):
             with suppress(LookupError, ZeroDivisionError):  # the part that tells is missing or foreign
                 options[name] = measure()
-    if family == "SAEHD" and "src_dst_opt" in parts and (rule := rule_of(parts["src_dst_opt"].tensors)):
+    if family in SAEHD_NAMES and "src_dst_opt" in parts and (rule := rule_of(parts["src_dst_opt"].tensors)):
         options["adabelief"] = rule == "adabelief"
     return Inference(family, options, _UNKNOWN.get(family or "", ()))
 

@@ -8,6 +8,7 @@ from ckpttool import limits
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import InputError
 from ckpttool.families.dfl.amp import Amp
+from ckpttool.families.dfl.forks import Me, SaehdX
 from ckpttool.families.dfl.quick96 import Quick96
 from ckpttool.families.dfl.saehd import Saehd
 from ckpttool.families.dfl.xseg import XSeg
@@ -23,11 +24,19 @@ AnyFamily: TypeAlias = str | type[Family]
 LOSS_NAMES = "loss_names"
 
 _FAMILIES: dict[str, type[Family]] = {family.name.lower(): family for family in (Saehd, Amp, Quick96, XSeg)}
+# Known only by the exact name in their files, and not offered to `init`. A user's own family may have such a name.
+_FORK_FAMILIES: dict[str | None, type[Family]] = {family.name: family for family in (Me, SaehdX)}
 
 
 def known_family(name: str | None) -> type[Family] | None:
     """The built-in family of this name. Safe for a name that comes from a file."""
-    return _FAMILIES.get((name or "").lower())
+    return _FAMILIES.get((name or "").lower()) or _FORK_FAMILIES.get(name)
+
+
+def family_of(checkpoint: Checkpoint) -> type[Family] | None:
+    """Return the built-in family that a stored model is of. A fork's name counts only with SAEHD's options."""
+    is_namesake = checkpoint.family in _FORK_FAMILIES and "archi" not in checkpoint.options
+    return None if is_namesake else known_family(checkpoint.family)
 
 
 def require_family(given: AnyFamily) -> type[Family]:
@@ -35,7 +44,7 @@ def require_family(given: AnyFamily) -> type[Family]:
     family = given if not isinstance(given, str) else import_family(given) if ":" in given else known_family(given)
     if family is None:
         raise InputError(f"There is no family {given!r}. Choose from: {', '.join(_FAMILIES)}, or your MODULE:CLASS.")
-    if not re.fullmatch(r"[^\W_]+", family.name) or known_family(family.name) not in (family, None):
+    if not re.fullmatch(r"[^\W_]+", family.name) or _FAMILIES.get(family.name.lower()) not in (family, None):
         raise InputError(f"A family cannot be named {family.name!r}. Give it a `name` of its own: letters and digits.")
     return family
 
@@ -43,7 +52,7 @@ def require_family(given: AnyFamily) -> type[Family]:
 def family_for(checkpoint: Checkpoint, given: AnyFamily | None) -> type[Family]:
     if checkpoint.family is None:
         raise InputError("these are tensors without a model's options, so no model can be built. Give the whole model.")
-    family = require_family(given) if given else known_family(checkpoint.family)
+    family = require_family(given) if given else family_of(checkpoint)
     if family is None:
         raise InputError(
             f"ckpt cannot build the family {checkpoint.family}, only inspect and convert it. It builds "
@@ -69,7 +78,7 @@ def build(family: type[Family], options: Mapping[str, Any], changes: Mapping[str
 def loss_names(checkpoint: Checkpoint) -> list[str]:
     """A name for each column of the loss history. A user's model stores them, as its class is not at hand."""
     columns = checkpoint.loss_history.values.shape[1]
-    family = known_family(checkpoint.family)
+    family = family_of(checkpoint)
     names = family.loss_names if family else checkpoint.extras.get(LOSS_NAMES)
     is_named = isinstance(names, list | tuple) and len(names) == columns
     return list(map(str, names if names and is_named else range(1, columns + 1)))

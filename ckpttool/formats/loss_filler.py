@@ -9,7 +9,7 @@ from ckpttool.checkpoint import Checkpoint
 from ckpttool.table import Table
 
 _FILLER = -0.0  # which none of DeepFaceLab's losses ever is, and which it can add up and draw
-_LOSSES_BY_FAMILY = {"SAEHD": 2, "AMP": 2, "Quick96": 2, "XSeg": 1}
+_LOSSES_BY_FAMILY = {"SAEHD": 2, "ME": 2, "SAEHDX": 2, "AMP": 2, "Quick96": 2, "XSeg": 1}
 _MOST_ROWS = 10_000_000  # beyond any real training, and a mistyped iteration must not fill the disk
 
 

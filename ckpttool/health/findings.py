@@ -9,7 +9,7 @@ from typing import Literal
 
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import DamageError, InputError
-from ckpttool.families.registry import build, known_family
+from ckpttool.families.registry import build, family_of
 from ckpttool.formats.leras import is_optimizer_name
 from ckpttool.health.fit import misfits
 from ckpttool.store.location import STATE, Location, Reading
@@ -80,7 +80,7 @@ def structural_findings(location: Location, reading: Reading) -> list[Finding]:
 
 def fit_findings(location: Location, checkpoint: Checkpoint) -> Iterator[Finding]:
     """Every way in which the parts are not those that the options call for."""
-    family = known_family(checkpoint.family)
+    family = family_of(checkpoint)
     if family is None:
         return
     try:

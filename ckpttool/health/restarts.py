@@ -6,14 +6,14 @@ from ckpttool import seeding
 from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.errors import InputError
 from ckpttool.families.family import Family
-from ckpttool.families.registry import build, known_family
+from ckpttool.families.registry import build, family_of
 from ckpttool.optim import Optimizer
 from ckpttool.tensor import Tensor
 
 
 def blueprint(checkpoint: Checkpoint) -> Family | None:
     """The model that the options describe, if ckpt knows how to build it."""
-    family = known_family(checkpoint.family)
+    family = family_of(checkpoint)
     try:
         return build(family, family.upgrade(checkpoint).options) if family else None
     except InputError:

@@ -17,6 +17,8 @@ from ckpttool.store.location import Location
 from ckpttool.table import Table
 from ckpttool.train.carry_over import carry_over
 
+_MVE_CONFIGURATION = "_configuration_file.yaml"
+
 log = logging.getLogger(__name__)
 
 
@@ -60,6 +62,12 @@ def restore(
             raise InputError(f"{location.path}: the model has no part {name!r}. {suggest(name, model.parts)}")
     for notice in model.notices(replace(stored, options=state.options)):
         log.warning("%s", notice)
+    if (configuration := location.site.path(_MVE_CONFIGURATION)).is_file():
+        log.warning(
+            "ckpt reads and writes the options in data.dat alone. DeepFaceLab-MVE may take its own from %s, "
+            "so make any change in both.",
+            configuration.name,
+        )
 
     seed = next(each for each in (seed, state.seed, _default_seed(state)) if each is not None)
     created = [name for name in model.parts if name not in before.parts and name not in state.parts]
@@ -99,7 +107,7 @@ def _options_to_save(stored: Checkpoint, upgraded: Mapping[str, Any], changes: M
 def _readable(kind: type[Options], stored: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """The stored options, less any that only a fork understands and that the user is replacing."""
     readable = dict(stored)
-    for name in changes.keys() & stored.keys():
+    for name in changes.keys() & stored.keys() & kind.declared().keys():
         try:
             kind.declared()[name].read(stored[name])
         except InputError:
@@ -109,8 +117,9 @@ def _readable(kind: type[Options], stored: Mapping[str, Any], changes: Mapping[s
 
 
 def _refuse_reshaping(before: Options, changes: Mapping[str, Any], parts: Collection[str]) -> None:
-    for name, value in changes.items():
-        option, old = before.declared()[name], before.values[name]
+    for name, option in before.declared().items():
+        old = before.values[name]
+        value = changes.get(name, old)
         if value != old and option.fixed:
             raise InputError(f"{name} was fixed at {old} when the model was made. For another, use `ckpt init`.")
         if value != old and option.shapes in parts:

@@ -143,3 +143,30 @@ def test_unknown_options_are_refused():
         batches(face_type="heads")
     with pytest.raises(InputError, match="ct_mode cannot be 'fs-aug'"):
         batches(replace(PLAIN, color_transfer="fs-aug"))
+
+
+@pytest.mark.parametrize("face_type", ["custom", "h", "head"])
+def test_a_custom_face_is_never_cropped(tmp_path, face_type):
+    pixels = (SRC.faces[1].picture() * 255).astype(np.uint8)
+    custom, whole = (
+        open_faceset(folder_of(tmp_path / kind, face_jpeg(pixels, face_type=kind)))
+        for kind in ("mve_custom", "whole_face")
+    )
+    expected = batches(src=whole, dst=whole, face_type="wf").batch(0)
+    np.testing.assert_equal(batches(src=custom, dst=custom, face_type=face_type).batch(0), expected)
+
+
+def test_a_custom_model_takes_no_other_faces():
+    with pytest.raises(InputError, match="12 of its 12 faces are not of the type custom"):
+        batches(face_type="custom")
+
+
+def test_the_priorities_of_mve_choose_the_eyes_and_mouth_mask():
+    def mask(*priorities):
+        recipe = FaceRecipe(64, "wf", PLAIN, PLAIN, priorities=priorities)
+        return FaceBatches(SRC, DST, recipe, Sampling(1, 4)).batch(0)["eyes_mouth_src"]
+
+    eyes, mouth = mask(True, False), mask(False, True)
+    rows = np.arange(64)[:, None, None]
+    assert (eyes * rows).sum() / eyes.sum() < (mouth * rows).sum() / mouth.sum() - 5
+    np.testing.assert_allclose(eyes + mouth, mask(True, True), atol=1e-6)

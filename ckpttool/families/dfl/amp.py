@@ -3,13 +3,14 @@
 import numpy as np
 
 from ckpttool.backend import Value, tf
+from ckpttool.checkpoint import Checkpoint
 from ckpttool.data.recipe import Augmentation, FaceRecipe
 from ckpttool.errors import InputError
 from ckpttool.families.dfl import faces
 from ckpttool.families.dfl.autoencoder import Architecture, Decoder, Encoder
 from ckpttool.families.dfl.base import DflFamily
 from ckpttool.families.dfl.discriminators import PatchDiscriminator, check_patch_size
-from ckpttool.families.dfl.options import COLOR_MODE, FACE_TYPE, WIDTH, DflOptions, lr_dropout_mode
+from ckpttool.families.dfl.options import COLOR_MODE, SWAP_FACE_TYPE, WIDTH, SwapOptions, lr_dropout_mode
 from ckpttool.families.family import Inputs, Objective
 from ckpttool.families.training_options import BATCH_SIZE
 from ckpttool.nn import Dense, Module, Randomness, losses, ops
@@ -18,9 +19,10 @@ from ckpttool.options import Option, boolean, integer, number
 _ARCHITECTURE = Architecture.parse("df-udt")
 
 
-class AmpOptions(DflOptions):
+class AmpOptions(SwapOptions):
+    of_mve = (*SwapOptions.of_mve, "adabelief", "masked_training")
     resolution = Option(224, integer(32, 4096), fixed=True)
-    face_type = Option("wf", FACE_TYPE, fixed=True)
+    face_type = Option("wf", SWAP_FACE_TYPE, fixed=True)
     models_opt_on_gpu = Option(True, boolean)
     ae_dims = Option(256, WIDTH, fixed=True)
     inter_dims = Option(1024, WIDTH, fixed=True)
@@ -44,6 +46,13 @@ class AmpOptions(DflOptions):
     gan_patch_size = Option[int](lambda options: options.resolution // 8, integer(1, 4096), shapes="GAN")
     gan_dims = Option(16, WIDTH, shapes="GAN")
     morph_value = Option(1.0, number(0, 1), stored=False)
+    adabelief = Option[bool | None](None, boolean, stored=False)
+    masked_training = Option[bool | None](None, boolean, stored=False)
+
+    @property
+    def is_of_mve(self) -> bool:
+        """DeepFaceLab's own AMP never had `adabelief`. It had `masked_training` for some weeks, and now ignores it."""
+        return self.adabelief is not None
 
     def check(self) -> None:
         if self.resolution % (step := _ARCHITECTURE.resolution_step):
@@ -75,8 +84,11 @@ class Amp(DflFamily):
     name = "AMP"
     options_type = AmpOptions
     loss_names = ("src", "dst")
-    native_rules = ("adabelief",)
     options: AmpOptions
+
+    @property
+    def native_rules(self) -> tuple[str, ...]:
+        return ("adabelief", "rmsprop") if self.options.is_of_mve else ("adabelief",)
 
     def build(self) -> None:
         o = self.options
@@ -89,11 +101,15 @@ class Amp(DflFamily):
             Decoder(_ARCHITECTURE, o.inter_dims, o.d_dims, o.d_mask_dims, name="decoder", mask_first=True)
         )
         settings = faces.optimizer_settings(o.lr_dropout, o.clipgrad)
-        optimizer = self.add_optimizer("src_dst_opt", self.encoder, self.decoder, rule="adabelief", **settings)
+        rule = "rmsprop" if o.adabelief is False else "adabelief"
+        # In DeepFaceLab-MVE, lr_dropout brings the cosine only to the discriminator's rate.
+        main_settings = settings | {"lr_cos": 0} if o.is_of_mve else settings
+        optimizer = self.add_optimizer("src_dst_opt", self.encoder, self.decoder, rule=rule, **main_settings)
         self.add_phase(optimizer, self._generator_objective)
         if o.gan_power:
-            self.discriminator = self.add(PatchDiscriminator(o.gan_patch_size, o.gan_dims, name="GAN"))
-            optimizer = self.add_optimizer("GAN_opt", self.discriminator, rule="adabelief", **settings)
+            scope = o.gan_scope or ("D_src" if o.is_of_mve else "GAN")
+            self.discriminator = self.add(PatchDiscriminator(o.gan_patch_size, o.gan_dims, name=scope), "GAN")
+            optimizer = self.add_optimizer("GAN_opt", self.discriminator, rule=rule, **settings)
             self.add_phase(optimizer, self._discriminator_objective)
 
     def predict(self, inputs: Inputs, random: Randomness | None = None) -> dict[str, Value]:
@@ -110,7 +126,14 @@ class Amp(DflFamily):
         o = self.options
         src = Augmentation(o.random_warp, o.random_src_flip, uniform_yaw=o.uniform_yaw, color_transfer=o.ct_mode)
         dst = Augmentation(o.random_warp, o.random_dst_flip, uniform_yaw=o.uniform_yaw)
-        return FaceRecipe(o.resolution, o.face_type, src, dst)
+        return FaceRecipe(o.resolution, o.face_type, src, dst, priorities=o.mve_priorities)
+
+    def notices(self, stored: Checkpoint) -> list[str]:
+        notice = (
+            "This AMP is DeepFaceLab-MVE's. ckpt trains it with DeepFaceLab's own loss, "
+            "which weighs the background less and shows the discriminator dst as well as src."
+        )
+        return [*([notice] if self.options.is_of_mve else []), *super().notices(stored)]
 
     @classmethod
     def may_be_deleted(cls, part: str) -> bool:
@@ -124,16 +147,19 @@ class Amp(DflFamily):
         return tf.where(is_own[:, None, None], self.inter_src(src), shared_src), shared_dst
 
     def _targets(self, inputs: Inputs) -> list[faces.Target]:
-        blurred = self.options.blur_out_mask
-        return [faces.Target.of(inputs, side, masked=True, blur_background=blurred) for side in ("src", "dst")]
+        o = self.options
+        masked = not (o.is_of_mve and o.masked_training is False)
+        blurred = o.blur_out_mask and masked
+        return [faces.Target.of(inputs, side, masked=masked, blur_background=blurred) for side in ("src", "dst")]
 
     def _generator_objective(self, inputs: Inputs, random: Randomness) -> Objective:
         o = self.options
         src, dst = self._targets(inputs)
         (src_image, src_mask), (dst_image, dst_mask) = self.decoder.jointly(*self._codes(inputs, random))
         windows = faces.dssim_windows(o.resolution)
-        src_loss = src.loss(src_image, src_mask, dssim_windows=windows, eyes_mouth_prio=True)
-        dst_loss = dst.loss(dst_image, dst_mask, dssim_windows=windows, eyes_mouth_prio=True)
+        has_priority = any(o.mve_priorities or [True])
+        src_loss = src.loss(src_image, src_mask, dssim_windows=windows, eyes_mouth_prio=has_priority)
+        dst_loss = dst.loss(dst_image, dst_mask, dssim_windows=windows, eyes_mouth_prio=has_priority)
 
         background = dst_image * dst.background
         total = src_loss + dst_loss + 0.1 * losses.mse(background, dst.image * dst.background)

@@ -1,6 +1,6 @@
 """What DeepFaceLab's families have in common beyond their networks."""
 
-from typing import ClassVar
+from abc import abstractmethod
 
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.families.dfl import layouts, notices
@@ -8,12 +8,18 @@ from ckpttool.families.family import Family
 
 
 class DflFamily(Family):
-    native_rules: ClassVar[tuple[str, ...]]
-    """The update rules with which DeepFaceLab itself can train the family."""
+    @property
+    @abstractmethod
+    def native_rules(self) -> tuple[str, ...]:
+        """The update rules with which the program that made the model can train it."""
 
     def notices(self, stored: Checkpoint) -> list[str]:
-        return [*notices.of_stored(stored), *notices.of_optimizers(self, self.native_rules)]
+        return [
+            *notices.of_stored(stored),
+            *notices.of_ignored_options(stored, self),
+            *notices.of_optimizers(self, self.native_rules),
+        ]
 
     @classmethod
     def upgrade(cls, checkpoint: Checkpoint) -> Checkpoint:
-        return layouts.upgrade(checkpoint, cls, cls.native_rules)
+        return layouts.upgrade(checkpoint, cls)

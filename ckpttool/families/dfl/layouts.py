@@ -1,15 +1,16 @@
 """Bringing what earlier versions of DeepFaceLab stored into today's form, or refusing it by name."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.errors import InputError, concerning
 from ckpttool.families.dfl import channel_order
+from ckpttool.families.dfl.options import GAN_SCOPE, is_on
 from ckpttool.families.family import Family
-from ckpttool.families.inference import infer_options
+from ckpttool.families.inference import SAEHD_NAMES, infer_options
+from ckpttool.formats.inheritance import inherited_options
 from ckpttool.optim import Optimizer, keys
 
 # A key that gives a layout away: in which families and parts, and what that layout is.
@@ -22,10 +23,15 @@ _RETIRED = [
 ]
 
 
-def upgrade(checkpoint: Checkpoint, family: type[Family], native_rules: Sequence[str]) -> Checkpoint:
+def upgrade(checkpoint: Checkpoint, family: type[Family]) -> Checkpoint:
+    """Return the checkpoint with today's keys, and with the options that its files imply.
+
+    Raises:
+        InputError: if ckpt cannot build a model of this layout.
+    """
     for part in checkpoint.parts.values():
         _refuse_retired(family, part)
-    options = _with_stored_rule(_options(checkpoint, family), checkpoint, family, native_rules)
+    options = _with_stored_rule(_options(checkpoint, family), checkpoint, family) | _gan_scope(checkpoint)
     # Which weights an optimizer has, and in which order, is known only to the model.
     model = family(family.options_type(options))
     checkpoint = replace(checkpoint, options=options)
@@ -48,8 +54,10 @@ def _is_old_quick96_decoder(part: Part) -> bool:
 
 def _options(checkpoint: Checkpoint, family: type[Family]) -> dict[str, Any]:
     options = dict(checkpoint.options)
-    if family.name in ("SAEHD", "AMP"):
+    if family.name in (*SAEHD_NAMES, "AMP"):
         options.setdefault("batch_size", 1)
+    if family.name == "XSeg" and (side := str(options.get("resolution"))) != "256" and side in checkpoint.parts:
+        raise _retired(f"this XSeg has the resolution {side}, which only forks offer")
     archi = str(options.get("archi"))
     if re.fullmatch(r"(df|liae)(hd|ch)", archi):
         raise _retired(f"the architecture {archi} was dropped in June 2020")
@@ -57,6 +65,8 @@ def _options(checkpoint: Checkpoint, family: type[Family]) -> dict[str, Any]:
         options["archi"] = archi.replace("uhd", "-u")
     if family.name == "AMP":
         options.setdefault("morph_factor", 0.33)
+        if "adabelief" in inherited_options(checkpoint):  # it would make the model pass for DeepFaceLab-MVE's
+            del options["adabelief"]
         # The first AMP had no inter_dims and used ae_dims. A value for it may have been inherited from another model.
         measured = infer_options(family.name, checkpoint.parts).options.get("inter_dims")
         if measured and measured != options.get("inter_dims") and measured == options.get("ae_dims"):
@@ -64,25 +74,28 @@ def _options(checkpoint: Checkpoint, family: type[Family]) -> dict[str, Any]:
     return options
 
 
-def _with_stored_rule(
-    options: dict[str, Any], checkpoint: Checkpoint, family: type[Family], native_rules: Sequence[str]
-) -> dict[str, Any]:
+def _with_stored_rule(options: dict[str, Any], checkpoint: Checkpoint, family: type[Family]) -> dict[str, Any]:
     """DeepFaceLab may have trained the model since ckpt set an option. Its switches and its slots know best."""
     options = dict(options)
-    if "clipnorm" in options and "clipgrad" in options and bool(options["clipnorm"]) != _is_on(options["clipgrad"]):
+    if "clipnorm" in options and "clipgrad" in options and bool(options["clipnorm"]) != is_on(options["clipgrad"]):
         del options["clipnorm"]
     main = checkpoint.parts.get("src_dst_opt") or checkpoint.parts.get("256_opt")
     rule = keys.rule_of(main.tensors) if main else None
-    if rule in native_rules:
+    if rule in ("adabelief", "rmsprop"):
         if options.get("optimizer", rule) != rule:
             del options["optimizer"]
-        if "adabelief" in family.options_type.declared():
+        if family.name in SAEHD_NAMES or (family.name == "AMP" and "adabelief" in options):
             options["adabelief"] = rule == "adabelief"
+        elif rule != ("adabelief" if family.name == "AMP" else "rmsprop"):
+            options["optimizer"] = rule
     return options
 
 
-def _is_on(switch: Any) -> bool:
-    return bool(switch) and switch != "n"
+def _gan_scope(checkpoint: Checkpoint) -> dict[str, str]:
+    """Forks name the discriminator in their own ways. Only the keys of its slots show the name."""
+    slots = map(keys.parse_slot_key, checkpoint.parts["GAN_opt"].tensors) if "GAN_opt" in checkpoint.parts else ()
+    scopes = {slot[1].partition("/")[0] for slot in slots if slot}
+    return {GAN_SCOPE: scopes.pop()} if len(scopes) == 1 else {}
 
 
 def _with_todays_keys(part: Part, model: Family) -> Part:

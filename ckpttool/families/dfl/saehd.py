@@ -35,7 +35,8 @@ class Saehd(DflFamily):
             critic = CodeDiscriminator(o.ae_dims, generator.inter.out_side, name="dis")
             self.code_discriminator = self.add(critic, "code_discriminator")
         if o.gan_power:
-            self.discriminator = self.add(PatchDiscriminator(o.gan_patch_size, o.gan_dims, name="D_src"), "GAN")
+            discriminator = PatchDiscriminator(o.gan_patch_size, o.gan_dims, name=o.gan_scope or "D_src")
+            self.discriminator = self.add(discriminator, "GAN")
 
         frozen = generator.inter_ab.weights if isinstance(generator, Liae) and not o.random_warp else ()
         self.add_phase(self._optimizer("src_dst_opt", *networks), self._generator_objective, frozen)
@@ -62,15 +63,19 @@ class Saehd(DflFamily):
             hsv_power=o.random_hsv_power,
         )
         dst = Augmentation(o.random_warp, o.random_dst_flip, uniform_yaw=o.uniform_yaw)
-        return FaceRecipe(o.resolution, o.face_type, src, dst, one_faceset=o.pretrain)
+        return FaceRecipe(o.resolution, o.face_type, src, dst, one_faceset=o.pretrain, priorities=o.mve_priorities)
 
     def restarted_parts(self, previous: Mapping[str, Any]) -> Collection[str] | None:
         leaves_pretraining = previous["pretrain"] and not self.options.pretrain
         return [part for part in _INTERS if part in self.parts] if leaves_pretraining else None
 
     def notices(self, stored: Checkpoint) -> list[str]:
-        is_idle = self.options.true_face_power and not self.code_discriminator
-        return super().notices(stored) + (["true_face_power has no effect on a liae model."] if is_idle else [])
+        o, notices = self.options, super().notices(stored)
+        if o.true_face_power and not self.code_discriminator:
+            notices.append("true_face_power has no effect on a liae model.")
+        if o.random_hsv_power and o.mve_priorities:
+            notices.append("random_hsv_power recolours only the src input here. DeepFaceLab-MVE recolours targets too.")
+        return notices
 
     @classmethod
     def may_be_deleted(cls, part: str) -> bool:
@@ -93,8 +98,9 @@ class Saehd(DflFamily):
 
         coarse, fine = faces.dssim_windows(o.resolution)
         windows = [coarse] if o.resolution < 256 else [coarse, fine]
-        src_loss = src.loss(src_image, src_mask, dssim_windows=windows, eyes_mouth_prio=o.eyes_mouth_prio)
-        dst_loss = dst.loss(dst_image, dst_mask, dssim_windows=windows, eyes_mouth_prio=o.eyes_mouth_prio)
+        has_priority = any(o.mve_priorities or [o.eyes_mouth_prio])
+        src_loss = src.loss(src_image, src_mask, dssim_windows=windows, eyes_mouth_prio=has_priority)
+        dst_loss = dst.loss(dst_image, dst_mask, dssim_windows=windows, eyes_mouth_prio=has_priority)
         if o.face_style_power:
             # Only the decoder's picture branch learns from this term.
             swapped_face = decoder.image(tf.stop_gradient(codes.swap)) * tf.stop_gradient(decoder.mask(codes.swap))

@@ -1,12 +1,13 @@
 """SAEHD's options, in DeepFaceLab's order and with its values."""
 
+import copy
 from typing import Any, Self
 
 from ckpttool.errors import InputError
 from ckpttool.families.dfl.autoencoder import Architecture
 from ckpttool.families.dfl.discriminators import check_patch_size
 from ckpttool.families.dfl.faces import TV_AXES
-from ckpttool.families.dfl.options import COLOR_MODE, FACE_TYPE, WIDTH, DflOptions, lr_dropout_mode
+from ckpttool.families.dfl.options import COLOR_MODE, SWAP_FACE_TYPE, WIDTH, SwapOptions, lr_dropout_mode
 from ckpttool.families.training_options import BATCH_SIZE
 from ckpttool.options import Option, boolean, choice, integer, number
 
@@ -24,9 +25,9 @@ def _archi(given: Any) -> str:
     return str(given)
 
 
-class SaehdOptions(DflOptions):
+class SaehdOptions(SwapOptions):
     resolution = Option(128, integer(32, 4096), fixed=True)
-    face_type = Option("f", FACE_TYPE, fixed=True)
+    face_type = Option("f", SWAP_FACE_TYPE, fixed=True)
     models_opt_on_gpu = Option(True, boolean)
     archi = Option("liae-ud", _archi, fixed=True)
     ae_dims = Option(256, WIDTH, fixed=True)
@@ -64,7 +65,9 @@ class SaehdOptions(DflOptions):
 
     def in_effect(self) -> Self:
         """Pretraining overrides some options, which stay stored for afterwards."""
-        return type(self)(self.values | _WHILE_PRETRAINING) if self.pretrain else self
+        options = copy.copy(self)
+        options.values = self.values | (_WHILE_PRETRAINING if self.pretrain else {})
+        return options
 
     def check(self) -> None:
         if self.resolution % (step := self.architecture.resolution_step):
