@@ -50,8 +50,17 @@ def _fitted(message: str, console: Console) -> str:
 
 
 class _Notices(logging.Handler):
+    """Prints the library's warnings. One that is logged with `extra={"once": True}` is not repeated in a command."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shown: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        complain("Note", record.getMessage(), "yellow")
+        if (message := record.getMessage()) not in self.shown:
+            complain("Note", message, "yellow")
+        if getattr(record, "once", False):
+            self.shown.add(message)
 
 
 _NOTICES = _Notices()
@@ -61,5 +70,6 @@ def set_up() -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     logger = logging.getLogger("ckpttool")
+    _NOTICES.shown.clear()
     logger.addHandler(_NOTICES)
     logger.propagate = False  # importing TensorFlow may give the root logger a handler

@@ -15,7 +15,7 @@ import numpy as np
 
 from ckpttool.errors import DamageError, InputError
 from ckpttool.tensor import CHUNK_BYTES, Array, DType, Shape, Tensor
-from ckpttool.text import some_of
+from ckpttool.text import quantity, some_of
 
 _MOST_HELD_FILES = 128  # macOS allows a process 256, and a model may have thousands of shards
 
@@ -194,8 +194,8 @@ def require_shards(paths: Sequence[Path], index: Path) -> list[Source]:
     with reading(index):
         missing = [path for path in paths if not path.is_file()]
     if missing:
-        others = f", like {some_of([path.name for path in missing[1:]])}" if missing[1:] else ""
-        cause = f"this shard of {index.name} is missing{others}"
+        listed, names = quantity(len(paths), "shard"), some_of([path.name for path in missing], 10)
+        cause = f"the checkpoint is incomplete: {index.name} lists {listed}, and the folder is missing {names}"
         raise DamageError(missing[0], "not-a-checkpoint", cause, "Copy or download every shard into the same folder.")
     return list(map(Source.at, paths))
 

@@ -1,6 +1,7 @@
 """A safetensors model in Hugging Face's shards."""
 
 import glob
+import logging
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ WHOLE = ".safetensors"
 INDEX = f"{WHOLE}.index.json"
 _SHARD = r"(?:\.safetensors)?-\d+-of-\d+(?:\.\w+)?\.safetensors"
 _INDEX_NAME = re.compile(r"(.+)(\.safetensors\.index(?:\.\w+)?\.json)", re.DOTALL)
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,19 @@ class Shards(Location):
         """Whether there are shards, or were until a save that is not yet finished."""
         return bool(self.files().keys() - {WHOLE}) or WHOLE in pending_changes(self.site)
 
+    def replacement(self) -> Path | None:
+        """Return the whole file that stands beside the index, if the index is stale because all its shards are gone.
+
+        Transformers leaves such an index when it saves a model as one file over its shards.
+        """
+        files = self.files()
+        if self.index not in files or files.keys() - {WHOLE, self.index}:
+            return None
+        variant = self.index.removeprefix(f"{WHOLE}.index").removesuffix(".json")  # such as .fp16
+        whole = self.site.path(variant + WHOLE)
+        has_shards = any((self.site.folder / name).is_file() for name in self.listed_shards())
+        return whole if current_path(self.site, variant + WHOLE) and whole.is_file() and not has_shards else None
+
     def files(self) -> dict[str, Path]:
         stem = self.site.stem
         named = {path.name.removeprefix(stem): path for path in self.site.folder.glob(f"{glob.escape(stem)}*")}
@@ -67,11 +83,12 @@ class Shards(Location):
 
     def read(self) -> Reading:
         files, stem = self.files(), self.site.stem
-        if self.index not in files and WHOLE in files:
+        if WHOLE in files and (self.index not in files or self.replacement() == self.site.path(WHOLE)):
             return Reading(safetensors.read_safetensors(Source.at(files[WHOLE]), stem))
         if self.index not in files:
             remedy = "Copy or download it too, or give one shard to read just that."
-            raise DamageError(self.path, "not-a-checkpoint", "the index of these shards is missing", remedy)
+            cause = f"the checkpoint is incomplete: the folder has its shards, but is missing {self.path.name}"
+            raise DamageError(self.path, "not-a-checkpoint", cause, remedy)
         index = safetensors.read_index(Source.at(files[self.index]))
         own = {stem + suffix: path for suffix, path in files.items()}
         shards = require_shards([own.get(name, self.site.folder / name) for name in index.shards], self.path)
@@ -100,9 +117,16 @@ def sharded_model(path: Path) -> list[Location]:
     if path.name.endswith(WHOLE) and path.name != WHOLE:
         shards = Shards.named(path)
         is_meant = WHOLE in pending_changes(shards.site) or (not SafetensorsFile.at(path).files() and shards.is_in_use)
-        return [shards] if is_meant else []
+        if is_meant:
+            return [shards]
+        name = Path(path.stem)  # its suffix may be a variant, such as .fp16
+        indexes = {path.stem + INDEX, f"{name.stem}{WHOLE}.index{name.suffix}.json"}
+        for index in path.parent.glob(f"{glob.escape(name.stem)}*.json"):
+            if index.name in indexes:
+                _unless_stale(Shards.named(index))  # only to warn: the file is told by its content
+        return []
     if is_index_name(path) and not path.is_dir():
-        return [shards] if (shards := Shards.named(path)).is_in_use else []
+        return [_unless_stale(shards)] if (shards := Shards.named(path)).is_in_use else []
     is_renamed_index = path.is_file() and safetensors.is_index(Source.at(path))
     return [Shards(Site(path.parent, path.stem), index=path.suffix)] if is_renamed_index else []
 
@@ -111,13 +135,22 @@ def safetensors_in(folder: Path) -> list[Location]:
     names = sorted(visible_files(folder)) if folder.is_dir() else []
     sharded = [Shards.named(folder / name) for name in names if _INDEX_NAME.fullmatch(name)]
     listed = {name for shards in sharded for name in shards.listed_shards()}
-    found: dict[Path, Location] = {shards.path: shards for shards in sharded}
+    found: dict[Path, Location] = {each.path: each for each in map(_unless_stale, sharded)}
     for name in (name for name in names if name.endswith(WHOLE) and name not in listed):
         stem = re.sub(f"{_SHARD}$", "", name)
         whole = sharded_model(folder / name) or [SafetensorsFile.at(folder / name)]
         location = Shards(Site(folder, stem)) if stem not in (name, "") else whole[0]
         found.setdefault(location.path, location)
     return list(found.values())
+
+
+def _unless_stale(shards: Shards) -> Location:
+    """Return `shards`, or with a warning the file that has replaced them."""
+    if (whole := shards.replacement()) is None:
+        return shards
+    message = "%s is stale: none of its shards is there. Reading %s. Delete the index if that file is the model."
+    log.warning(message, shards.path, whole.name, extra={"once": True})
+    return SafetensorsFile.at(whole)
 
 
 def _is_ours(suffix: str) -> bool:

@@ -85,7 +85,8 @@ def _latest(pointer: Path) -> list[Location]:
     if named := [each for each in present if name in (each.site.stem, each.site.stem + _INDEX)]:
         return named
     if len(present) == 1:
-        log.warning("%s names %s, which is not there. Reading %s.", pointer, name, present[0].site.stem)
+        stem = present[0].site.stem
+        log.warning("%s names %s, which is not there. Reading %s.", pointer, name, stem, extra={"once": True})
         return present
     others = some_of([each.site.stem for each in reversed(present)])
     remedy = f"Give one that is: {others}." if others else "Copy its .index and .data files into the same folder."

@@ -130,6 +130,88 @@ def test_a_missing_file_is_named(hub, name):
     with pytest.raises(DamageError) as caught:
         open_checkpoint(hub)
     assert (caught.value.path, caught.value.code) == (hub / name, "not-a-checkpoint")
+    assert caught.value.cause.endswith(f"is missing {name}")
+
+
+def test_all_missing_shards_are_named(ckpt, hub):
+    first, second, *_ = files(hub)
+    for name in (first, second):
+        (hub / name).unlink()
+    [finding] = json.loads(ckpt("verify", hub, "--json", code=1).out)["findings"]
+    assert finding["code"] == "not-a-checkpoint"
+    assert finding["message"].endswith(f"{INDEX} lists 3 shards, and the folder is missing {first}, {second}")
+
+
+@pytest.fixture
+def stale(hub):
+    """The model was saved again as one file, which removed the shards and left their index."""
+    for name in files(hub)[:3]:
+        (hub / name).unlink()
+    save_file(TENSORS, hub / "model.safetensors", {"format": "pt"})
+    return hub
+
+
+@pytest.mark.parametrize("name", ["", "model.safetensors", INDEX])
+@pytest.mark.parametrize(
+    "line",
+    [
+        *(f"{command} PATH" for command in ("inspect", "verify", "repair", "log", "snapshot", "prune --keep-last 1")),
+        *("convert PATH OUT.safetensors", "average PATH PATH --output OUT.safetensors"),
+        *("diff PATH PATH", "report PATH --output OUT.html"),
+    ],
+)
+def test_a_stale_index_gives_the_whole_file_and_one_warning(ckpt, stale, tmp_path, name, line):
+    words = [stale / name if word == "PATH" else word.replace("OUT", f"{tmp_path}/out") for word in line.split()]
+    assert ckpt(*words).err.count(f"{INDEX} is stale") == 1
+    assert find(stale / name).path == stale / "model.safetensors"
+    assert values(stale / name) == exact(TENSORS)
+
+
+def test_the_stale_index_of_a_variant(ckpt, stale):
+    whole = (stale / "model.safetensors").rename(stale / "model.fp16.safetensors")
+    index = (stale / INDEX).rename(stale / "model.safetensors.index.fp16.json")
+    for path in (stale, whole, index):
+        assert find(path).path == whole
+        assert f"{index} is stale" in ckpt("verify", path).err
+
+
+def test_replacing_a_file_with_a_stale_index_can_be_undone(ckpt, stale):
+    ckpt("convert", stale, stale / "model.safetensors", "--dtype", "float16", "--force")
+    assert files(stale) == ["model.safetensors"]
+    assert values(f"{stale}@s1") == exact(TENSORS)
+    ckpt("restore", stale, "last-good")
+    assert values(stale) == exact(TENSORS)
+
+
+def test_an_index_that_has_a_shard_left_is_not_stale(ckpt, hub):
+    (hub / files(hub)[0]).unlink()
+    save_file(TENSORS, hub / "model.safetensors")
+    assert "2 models" in ckpt("inspect", hub).out
+    assert "is missing model-00001-of-00003" in ckpt("inspect", hub / INDEX, code=2).err
+
+
+def test_a_file_whose_name_leaves_no_room_for_an_index(tmp_path):
+    save_file(TENSORS, path := tmp_path / f"{'x' * 236}.safetensors")
+    assert values(path) == exact(TENSORS)
+
+
+def test_an_index_of_the_whole_file_is_not_stale(ckpt, stale):
+    (stale / INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(TENSORS, "model.safetensors")}))
+    assert (values(stale), ckpt("verify", stale).err) == (exact(TENSORS), "")
+
+
+@pytest.mark.parametrize("size", [None, 2000])
+@pytest.mark.parametrize("metadata", [{}, {"note": "mine"}, {"format": "flax"}, {"format": "pt"}])
+def test_every_file_has_a_format_key_and_a_round_trip_adds_none(ckpt, tmp_path, metadata, size):
+    save_file(TENSORS, source := tmp_path / "source.safetensors", metadata or None)
+    done = convert(source, tmp_path / "out/model.safetensors", max_shard_size=size)
+    for path in (path for path in done.files if path.name != INDEX):
+        with safe_open(path, "numpy") as file:
+            assert file.metadata()["format"] == metadata.get("format", "pt")
+        assert open_checkpoint(path).metadata == metadata
+    assert open_checkpoint(done.path).metadata == metadata
+    ckpt("diff", source, done.path)
+    assert ("metadata" in ckpt("convert", done.path, tmp_path / "back.npy").err) == bool(metadata)
 
 
 @pytest.mark.parametrize(

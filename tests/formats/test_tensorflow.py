@@ -199,7 +199,9 @@ def test_dtypes_slices_and_many_shards(ckpt, tmp_path):
     assert "words (string)" in ckpt("inspect", tmp_path / "all").out
 
     (tmp_path / "all.data-00001-of-00002").unlink()
-    assert "all.data-00001-of-00002: this shard" in ckpt("inspect", tmp_path / "all", code=2).err
+    assert (
+        "2 shards, and the folder is missing all.data-00001-of-00002" in ckpt("inspect", tmp_path / "all", code=2).err
+    )
 
 
 def assert_roles_by_value(ckpt, tmp_path, prefix, expected):

@@ -65,6 +65,8 @@ def _interpreted(
     document = load_json(metadata.pop(layout.DOCUMENT).encode())
     if document["version"] > layout.VERSION:
         raise InputError(f"{path}: it has format version {document['version']}, from a later ckpt. Upgrade ckpt.")
+    if document.get(layout.ADDED_FORMAT) and metadata.get(layout.FORMAT) == layout.DEFAULT_FORMAT:
+        del metadata[layout.FORMAT]
     digests = document["digests"]
     tensors = {key: entry.tensor(str(digests.get(key))) for key, entry in entries.items()}
     if "shard" in document and not is_whole:

@@ -48,8 +48,10 @@ class Shard:
 
     def _header(self, entries: dict[str, Any], digests: dict[str, str]) -> bytes:
         earlier = {name: shard.digests[name] for shard in self.earlier for name in shard.tensors}
-        document = _json(self.document | {"digests": earlier | digests})
+        added = {} if layout.FORMAT in self.metadata else {layout.ADDED_FORMAT: True}
+        document = _json(self.document | added | {"digests": earlier | digests})
         foreign = {layout.DISPLACED if key == layout.DOCUMENT else key: text for key, text in self.metadata.items()}
+        foreign.setdefault(layout.FORMAT, layout.DEFAULT_FORMAT)
         metadata = dict(sorted(foreign.items())) | {layout.DOCUMENT: document}
         text = _json({layout.METADATA: metadata} | entries).encode()
         text += b" " * (-len(text) % 8)
