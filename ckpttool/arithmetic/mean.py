@@ -1,5 +1,6 @@
 """The weighted mean of several checkpoints' weights, summed in float64 as they stream by."""
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,9 @@ from ckpttool.arithmetic.pairing import Member, full_key, in_step, members, wide
 from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.errors import InputError
 from ckpttool.tensor import Array, DType, Tensor
+from ckpttool.text import some_of
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,15 +70,25 @@ def _twins(base: Term, term: Term) -> dict[tuple[str, str], Tensor]:
     ours, theirs = members(base.checkpoint, term.checkpoint), members(term.checkpoint, base.checkpoint)
     # A foreign file does not tell its slots from its weights, so one side's word that it is a slot is enough.
     slots = {name for side in (ours, theirs) for name, (part, _) in side.items() if part.role != "weights"}
+    # Integers are never averaged, and libraries stop saving buffers such as position_ids from one version to the next.
+    kept, left_out = (
+        [name for name in side if name not in other and name not in slots and side[name].tensor.dtype.kind in "biu"]
+        for side, other in ((ours, theirs), (theirs, ours))
+    )
+    ignored = slots.union(kept, left_out)
 
     def weights(side: dict[str, Member]) -> dict[str, Tensor]:
-        return {name: member.tensor for name, member in side.items() if name not in slots}
+        return {name: member.tensor for name, member in side.items() if name not in ignored}
 
     unlike = unlike_tensors(weights(ours), weights(theirs))
     if unlike := unlike or unlike_options(base.checkpoint, term.checkpoint, base.checkpoint.parts):
         raise InputError(
             f"{term.label} does not fit {base.label}: {first_of(unlike)}. Average only models of one architecture."
         )
+    for names, has, lacks, fate in ((kept, base, term, "keeps"), (left_out, term, base, "leaves out")):
+        if names:
+            message = "The mean %s %s: integers that %s has and %s lacks."
+            log.warning(message, fate, some_of(names), has.label, lacks.label, extra={"once": True})
     return {(member.part.name, member.key): theirs.get(name, member).tensor for name, member in ours.items()}
 
 

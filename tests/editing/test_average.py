@@ -101,6 +101,29 @@ def test_the_sum_is_in_float64_and_integers_are_never_averaged(mean_of):
     assert_same_bits(mean_of(*inputs), expected | {"half": inputs[0]["half"], "n": np.array([1])})
 
 
+@pytest.mark.parametrize("is_first", [True, False])
+def test_integer_buffers_that_one_side_lacks_follow_the_base(ckpt, tmp_path, is_first):
+    buffers = {"position_ids": np.arange(4)[None], "mask": np.ones(2, bool), "causal": np.ones(2, "u1")}
+    save_file({"w": np.array([1.0])} | buffers, base := tmp_path / "base.safetensors")
+    save_file({"w": np.array([2.0])}, tuned := tmp_path / "tuned.safetensors")
+    done = ckpt("average", *((base, tuned) if is_first else (tuned, base)), "--output", tmp_path / "mean.safetensors")
+    assert_same_bits(load_file(tmp_path / "mean.safetensors"), {"w": np.array([1.5])} | (buffers if is_first else {}))
+    assert all(word in done.err for word in (*buffers, "keeps" if is_first else "leaves out"))
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ({"head": [1.0]}, "head is (1,) against absent"),
+        ({"head": np.ones(1, ml_dtypes.bfloat16)}, "head is (1,) against absent"),
+        ({"ids": [1, 2, 3]}, "ids is (3,) against (2,)"),
+    ],
+)
+def test_a_lone_float_and_integers_of_another_shape_are_refused(mean_of, extra, message):
+    base = {"w": [1.0], "ids": [1, 2]}
+    assert message in mean_of(base, base | extra, code=2)
+
+
 @pytest.mark.parametrize(
     ("dtypes", "result"),
     [(("f2", "f4"), "f4"), (("f2", ml_dtypes.bfloat16), "f4"), (("f4", "f8"), "f8"), ((ml_dtypes.bfloat16,) * 2, None)],
