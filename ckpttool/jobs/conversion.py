@@ -1,6 +1,7 @@
 """From one format to another."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from ckpttool.formats.dtypes import resolve_dtype
 from ckpttool.formats.source import reading
 from ckpttool.health.findings import structural_findings
 from ckpttool.jobs.adapting import adapted, omissions
-from ckpttool.jobs.opening import find_source
+from ckpttool.jobs.opening import find_source, with_void_dtype
 from ckpttool.jobs.progress import OnProgress, counted
 from ckpttool.store.access import AnyPath
 from ckpttool.store.destinations import destination
@@ -52,13 +53,32 @@ def convert(
     max_shard_size: int | None = None,
     force: bool = False,
     on_progress: OnProgress | None = None,
+    void_dtype: str | Sequence[str] | None = None,
 ) -> Conversion:
     """Stream a checkpoint to `target`, whole or not at all.
 
-    `max_shard_size` is in bytes of tensor data. `on_progress` gets the bytes done and the total.
+    Args:
+        source: What `open_checkpoint` takes as its path.
+        target: A .safetensors file, an .npy weight file, or a folder for DeepFaceLab's files.
+        model: The name of one of several models in the source's folder.
+        to: "safetensors" or "leras" (DeepFaceLab's format), whatever the target's ending.
+        dtype: The type to which floating-point weights are cast.
+        keep_optimizer: Whether the optimizers' state is written.
+        keep_previews: Whether the preview batch, which holds training pictures, goes into safetensors.
+        max_shard_size: The most bytes of tensor data in one safetensors shard.
+        force: Whether an existing target is replaced.
+        on_progress: Gets the bytes done and the total.
+        void_dtype: As in `open_checkpoint`.
+
+    Returns:
+        What was written and what was left out.
+
+    Raises:
+        InputError: If the source is damaged, or the target exists or cannot hold it. Nothing is changed.
+        WorkError: If writing fails. What was at the target is intact.
     """
     refuse_entry(Path(target))
-    origin = find_source(source, model)
+    origin = with_void_dtype(find_source(source, model), void_dtype)
     found = origin.read()
     for finding in structural_findings(origin, found):
         if finding.severity == "error":
@@ -66,7 +86,9 @@ def convert(
         log.warning("%s: %s.", finding.damage.path, finding.damage.cause)
     checkpoint = found.checkpoint
     if not checkpoint.parts and checkpoint.omitted:
-        raise InputError(f"{origin.path}: it holds only {omissions(checkpoint)}, which ckpt cannot convert.")
+        is_unnamed = any(each.dtype in ("void8", "void16") for each in checkpoint.omitted)
+        remedy = " Name the type with --void-dtype." if is_unnamed else ""
+        raise InputError(f"{origin.path}: it holds only {omissions(checkpoint)}, which ckpt cannot convert.{remedy}")
     location = destination(Path(target), checkpoint, to, max_shard_size)
     in_place = not _real_files(origin).isdisjoint(_real_files(location))
 

@@ -1,5 +1,6 @@
 """Looking inside a checkpoint."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -10,7 +11,7 @@ from ckpttool.errors import DamageError
 from ckpttool.formats.detect import Format
 from ckpttool.health.findings import Finding, structural_findings
 from ckpttool.health.remedies import pointing_to_verify
-from ckpttool.jobs.opening import find_source
+from ckpttool.jobs.opening import find_source, with_void_dtype
 from ckpttool.optim.keys import EMA, parse_slot_key, rules_for
 from ckpttool.store.access import AnyPath
 from ckpttool.store.catalog import Entry, entries_of
@@ -59,9 +60,15 @@ class OptimizerSummary:
         return self.rules[0] if len(self.rules) == 1 else None
 
 
-def inspect(path: AnyPath, *, model: str | None = None) -> Inspection:
-    """All that can be told without reading tensor data, of a damaged model too."""
-    location = find_source(path, model)
+def inspect(path: AnyPath, *, model: str | None = None, void_dtype: str | Sequence[str] | None = None) -> Inspection:
+    """Describe a checkpoint, a damaged one too, without reading its tensor data.
+
+    The arguments are those of `open_checkpoint`. Damage to a part of a model is among the result's `findings`.
+
+    Raises:
+        InputError: If the path leads to no checkpoint or to several, or nothing of it can be read.
+    """
+    location = with_void_dtype(find_source(path, model), void_dtype)
     reading = location.read()
     findings = pointing_to_verify(location, structural_findings(location, reading))
     return Inspection(location.path, location.format, reading.checkpoint, findings, entries_of(location))

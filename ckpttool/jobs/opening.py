@@ -1,17 +1,21 @@
 """From a path that is only read to what it holds. Here `PATH@REF` names an entry of a model's history."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import InputError
 from ckpttool.families.family import Family
 from ckpttool.families.registry import AnyFamily
+from ckpttool.formats.npz import NPZ, read_npz
 from ckpttool.jobs.soundness import is_healthy
 from ckpttool.store.access import AnyPath
 from ckpttool.store.locate import Finder, find
 from ckpttool.store.location import Location
 from ckpttool.store.references import referenced
+from ckpttool.store.single_files import RegisteredFile
 from ckpttool.train.loading import model_at
 
 
@@ -28,9 +32,31 @@ def find_sources(paths: Sequence[AnyPath], model: str | Sequence[str] | None) ->
     return list(map(find_source, paths, models * len(paths)))
 
 
-def open_checkpoint(path: AnyPath, *, model: str | None = None) -> Checkpoint:
-    """Read the structure of a checkpoint in any format that ckpt reads. Tensor data stays on disk."""
-    return find_source(path, model).read().whole()
+def with_void_dtype(location: Location, void_dtype: str | Sequence[str] | None) -> Location:
+    """Return the location of an .npz that reads its void arrays as these types. Without any, return `location`."""
+    if not void_dtype:
+        return location
+    if not (isinstance(location, RegisteredFile) and location.file_format is NPZ):
+        raise InputError(f"{location.path}: only an .npz has void arrays. Leave out --void-dtype.")
+    names = [void_dtype] if isinstance(void_dtype, str) else void_dtype
+    return replace(location, file_format=replace(NPZ, read=partial(read_npz, void_dtypes=names)))
+
+
+def open_checkpoint(
+    path: AnyPath, *, model: str | None = None, void_dtype: str | Sequence[str] | None = None
+) -> Checkpoint:
+    """Read the structure of a checkpoint in any format that ckpt reads. Tensor data stays on disk.
+
+    Args:
+        path: A file, a folder, or `PATH@REF` for an entry of a model's history.
+        model: The name of one of several models in a folder.
+        void_dtype: The name of the type that an .npz's void arrays have, such as "bfloat16", or a name for each width.
+
+    Raises:
+        InputError: If the path leads to no checkpoint or to several, or `void_dtype` does not apply.
+        DamageError: If the structure is damaged.
+    """
+    return with_void_dtype(find_source(path, model), void_dtype).read().whole()
 
 
 def load_model(path: AnyPath, *, model: str | None = None, family: AnyFamily | None = None) -> Family:

@@ -12,7 +12,16 @@ from ckpttool.cli.strict_json import print_json
 from ckpttool.cli.terminal import say
 from ckpttool.cli.views.document import conversion_document
 from ckpttool.cli.views.progress import byte_progress
+from ckpttool.formats.npz import VOID_DTYPES
 from ckpttool.jobs.conversion import convert
+
+void_dtype_option = click.option(
+    "--void-dtype",
+    type=click.Choice(VOID_DTYPES),
+    metavar="TYPE",
+    multiple=True,
+    help=f"The type of an .npz's void arrays, once for each width: {', '.join(VOID_DTYPES)}.",
+)
 
 
 def _size(_context: click.Context, _parameter: click.Parameter, size: str | None) -> int | None:
@@ -35,6 +44,7 @@ def _size(_context: click.Context, _parameter: click.Parameter, size: str | None
     "--keep-previews", is_flag=True, help="Put the preview batch, with its training pictures, in safetensors."
 )
 @click.option("--max-shard-size", metavar="SIZE", callback=_size, help="Write Hugging Face shards of up to, say, 5GB.")
+@void_dtype_option
 @force_option
 @json_option
 def command(src: Path, dst: Path, no_optimizer: bool, as_json: bool, **choices: Any) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from ckpttool.cli.command import PATH, REFUSED, Command, family_option, json_option, model_option
+from ckpttool.cli.commands.convert import void_dtype_option
 from ckpttool.cli.strict_json import print_json
 from ckpttool.cli.terminal import complain, out
 from ckpttool.cli.views import details, overview
@@ -23,6 +24,7 @@ from ckpttool.jobs.inspection import inspect, several_models
 @click.option("--stats", is_flag=True, help="Read the tensors: min, max, mean, std, zeros, non-finite values.")
 @click.option("--graph", is_flag=True, help="Rebuild the layers in TensorFlow and show their output shapes.")
 @family_option
+@void_dtype_option
 @json_option
 def command(
     path: Path,
@@ -32,6 +34,7 @@ def command(
     stats: bool,
     graph: bool,
     family: str | None,
+    void_dtype: tuple[str, ...],
     as_json: bool,
 ) -> None:
     """Show what a checkpoint holds.
@@ -43,6 +46,7 @@ def command(
       a zip that holds a model folder
       a .safetensors file, or Hugging Face shards by their index or folder
       a TensorFlow checkpoint: its folder, prefix, .index or data shard
+      a SavedModel: its folder or saved_model.pb
       an .npz
       PATH@REF, an entry of a model's history as `ckpt log` lists them
 
@@ -60,7 +64,7 @@ def command(
         else:
             out.print(overview.model_list(models))
         return
-    inspection = inspect(path, model=model)
+    inspection = inspect(path, model=model, void_dtype=void_dtype)
     with concerning(path):
         errors = {finding.damage.code for finding in inspection.findings if finding.severity == "error"}
         layers = layer_graph(inspection.checkpoint, family) if graph and errors <= {"missing-state"} else None
