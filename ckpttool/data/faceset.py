@@ -1,23 +1,25 @@
 """Opening a faceset: every face's metadata is read and checked, and no picture is decoded."""
 
 import logging
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from ckpttool.data.face import Face
+from ckpttool.data.face_cache import FaceCache, cached_yaws
 from ckpttool.data.jpeg import Jpeg
 from ckpttool.data.metadata import POINT_LISTS, parse_face
-from ckpttool.data.pak import read_pak
-from ckpttool.data.pose import group_by_yaw, pitch_yaw_roll
+from ckpttool.data.pak import read_pak, read_zip
+from ckpttool.data.pose import group_by_yaw
 from ckpttool.errors import InputError
+from ckpttool.formats.detect import is_zip
 from ckpttool.formats.pickles import read_pickle
-from ckpttool.formats.source import Source, reading
+from ckpttool.formats.source import Source, holding_files, reading
 from ckpttool.tensor import Array
 
-PAK_NAME = "faceset.pak"
-
+_PACK_NAMES = ("faceset.pak", "faceset.zip")
 _PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp")
 _USE_ALIGNED = "Give the folder of faces that DeepFaceLab extracted, usually named aligned."
 
@@ -37,25 +39,34 @@ class Faceset:
     @cached_property
     def yaw_groups(self) -> list[Array]:
         """The faces' indices, grouped by how far the head is turned."""
-        return group_by_yaw([pitch_yaw_roll(face.landmarks, face.side)[1] for face in self.faces])
+        return group_by_yaw(cached_yaws(self.path, self.faces))
 
 
 def open_faceset(path: Path) -> Faceset:
-    """`path` is a folder of aligned JPEGs, a folder that holds a faceset.pak, or the pack itself."""
+    """Open a folder of aligned JPEGs, a folder that holds a faceset.pak or a faceset.zip, or such a pack itself.
+
+    Raises:
+        InputError: if there is no face, or one is damaged or unusable.
+    """
     with reading(path):
-        if (path / PAK_NAME).is_file():
-            path /= PAK_NAME
+        path = next((path / name for name in _PACK_NAMES if (path / name).is_file()), path)
         is_folder = path.is_dir()
-    faces = _read_folder(path) if is_folder else read_pak(Source.at(path))
+    cache = FaceCache(path)
+    if is_folder:
+        faces = _read_folder(path, cache)
+    else:
+        source = Source.at(path)
+        faces = read_zip(source, cache) if is_zip(source) else read_pak(source, cache)
+    cache.save()
     if not faces:
         raise InputError(f"{path}: the faceset is empty. {_USE_ALIGNED}")
     return Faceset(path, faces)
 
 
-def _read_folder(folder: Path) -> list[Face]:
-    with reading(folder):
-        names = sorted(path.name for path in folder.iterdir() if _is_picture(path))
-    found = {name: _read_face(folder / name) if name.endswith(".jpg") else None for name in names}
+def _read_folder(folder: Path, cache: FaceCache) -> list[Face]:
+    with reading(folder), os.scandir(folder) as entries:
+        names = sorted(entry.name for entry in entries if _is_picture(entry))
+    found = {name: _read_face(folder / name, cache) if name.endswith(".jpg") else None for name in names}
     faces = [face for face in found.values() if face is not None]
     if skipped := [name for name, face in found.items() if face is None]:
         examples = ", ".join(skipped[:3]) + (", ..." if len(skipped) > 3 else "")
@@ -66,17 +77,25 @@ def _read_folder(folder: Path) -> list[Face]:
     return faces
 
 
-def _is_picture(path: Path) -> bool:
+def _is_picture(entry: os.DirEntry[str]) -> bool:
     # On foreign disks macOS keeps a file's attributes in a twin whose name starts with "._".
-    return path.suffix.lower() in _PICTURE_SUFFIXES and not path.name.startswith("._") and not path.is_dir()
+    return entry.name.lower().endswith(_PICTURE_SUFFIXES) and not entry.name.startswith("._") and not entry.is_dir()
 
 
-def _read_face(path: Path) -> Face | None:
-    source = Source.at(path)
+def _read_face(path: Path, cache: FaceCache) -> Face | None:
+    with holding_files():
+        source = Source.at(path)
+        for face in cache.faces(source, lambda: _parse(source)):
+            face.jpeg.require_whole()  # the cache vouches only for the file's start
+            return face
+    return None
+
+
+def _parse(source: Source) -> tuple[list[Face], int]:
     jpeg = Jpeg(source, 0, source.size)
     header = jpeg.header()
     if header is None or header.metadata is None:
-        return None
+        return [], 0
     jpeg.require_whole()
     metadata, _ = read_pickle(source, *header.metadata, tables=POINT_LISTS)
-    return parse_face(jpeg, (header.height, header.width), metadata)
+    return [parse_face(jpeg, (header.height, header.width), metadata)], header.scan_start

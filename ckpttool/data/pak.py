@@ -1,39 +1,91 @@
-"""DeepFaceLab's faceset.pak: a version, a pickled list of metadata, a table of offsets and the JPEGs end to end."""
+"""Packed facesets. Both forms hold a pickled list of metadata, and the JPEGs.
 
+DeepFaceLab's faceset.pak has a version, the list, a table of offsets and the JPEGs end to end. DeepFaceLab-MVE's
+faceset.zip has the list as the member config.pak, and each JPEG as a member of its own.
+"""
+
+import logging
 import struct
+from dataclasses import replace
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
 from ckpttool import limits
 from ckpttool.data.face import Face
+from ckpttool.data.face_cache import FaceCache
 from ckpttool.data.jpeg import Jpeg
 from ckpttool.data.metadata import POINT_LISTS, parse_face
 from ckpttool.errors import DamageError
 from ckpttool.formats.pickles import Budget, read_pickle
 from ckpttool.formats.source import Source
+from ckpttool.formats.zips import Archive
+from ckpttool.tensor import in_memory
+from ckpttool.text import some_of
 
 _HEAD = struct.Struct("<QQ")  # the version, and the length of the pickle
 _ENUMS = ("samplelib.Sample.SampleType", "facelib.FaceType.FaceType")
 # Packs are often on slow or remote disks, where a seek to every picture would take many minutes.
 _SPOT_CHECKS = 500
+_ZIP_LIST = "config.pak"
+
+log = logging.getLogger(__name__)
 
 
-def read_pak(source: Source) -> list[Face]:
+def read_pak(source: Source, cache: FaceCache) -> list[Face]:
+    """Read the faces of a faceset.pak."""
     table_start = _HEAD.size + _pickle_length(source)
     if table_start > source.size:
         raise _truncated(source)
-    budget = Budget(times=1 + (source.size - table_start) // limits.PAK_BYTES_PER_ALLOWANCE)
-    entries, _ = read_pickle(source, _HEAD.size, table_start, tables=POINT_LISTS, integer_enums=_ENUMS, budget=budget)
+    listed = cache.faces(source, lambda: _read_list(source, _HEAD.size, table_start, source.size - table_start))
+    spans = pairwise(_boundaries(source, table_start, len(listed)))
+    faces = [
+        replace(face, jpeg=Jpeg(source, *span, face.jpeg.member)) for face, span in zip(listed, spans, strict=True)
+    ]
+    _spot_check(faces)
+    return faces
+
+
+def read_zip(source: Source, cache: FaceCache) -> list[Face]:
+    """Read the faces of a faceset.zip. As in DeepFaceLab-MVE, those that were deleted from the zip are left out."""
+    archive = Archive(source)
+    archive.require_modest_expansion()
+    if _ZIP_LIST not in archive.members:
+        cause = f"this zip has no {_ZIP_LIST}, so it is not a faceset that DeepFaceLab-MVE packed"
+        raise DamageError(source.path, "not-a-faceset", cause, "Unpack it, and give the folder of aligned faces.")
+    listing = archive.members[_ZIP_LIST].source(source.path)
+    listed = cache.faces(listing, lambda: _read_list(listing, 0, listing.size, source.size))
+    # Faces from several subfolders may share a name, which then leads to the last one's picture.
+    last = {face.jpeg.member: face for face in listed}
+    faces, deleted = [], []
+    for face in listed:
+        name = str(face.jpeg.member)
+        if (member := archive.members.get(name)) and last[name] is face:
+            # The list is compressed, so reading each mask from it when needed would inflate megabytes every time.
+            jpeg = Jpeg(member.source(source.path), 0, member.size, name)
+            faces.append(replace(face, jpeg=jpeg, stored_mask=in_memory(face.stored_mask)))
+        else:
+            deleted.append(name)
+    if deleted:
+        log.warning("%s: skipped %s, for which the zip has no picture of its own.", source.path, some_of(deleted))
+    _spot_check(faces)
+    return faces
+
+
+def _read_list(source: Source, start: int, end: int, picture_bytes: int) -> tuple[list[Face], int]:
+    """Parse the list of metadata. The faces do not yet know where their pictures are."""
+    budget = Budget(times=1 + picture_bytes // limits.PAK_BYTES_PER_ALLOWANCE)
+    entries, _ = read_pickle(source, start, end, tables=POINT_LISTS, integer_enums=_ENUMS, budget=budget)
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise DamageError(source.path, "malformed", "the pack does not hold a list of faces")
-    spans = pairwise(_boundaries(source, table_start, len(entries)))
-    faces = [_face(source, entry, *span) for entry, span in zip(entries, spans, strict=True)]
+    jpegs = (Jpeg(source, 0, source.size, member=str(entry.get("filename"))) for entry in entries)
+    return [parse_face(jpeg, entry.get("shape"), entry) for jpeg, entry in zip(jpegs, entries, strict=True)], end
+
+
+def _spot_check(faces: list[Face]) -> None:
     # From the last one, because an interrupted copy lacks its end.
     for face in faces[:: -(len(faces) // _SPOT_CHECKS + 1)]:
         face.jpeg.require_whole()
-    return faces
 
 
 def _pickle_length(source: Source) -> int:
@@ -41,7 +93,7 @@ def _pickle_length(source: Source) -> int:
     if head == bytes(_HEAD.size):
         raise _zero_filled(source)
     if not struct.pack("<Q", 1).startswith(head[:8]):
-        remedy = "Give a folder of aligned faces, or a faceset.pak."
+        remedy = "Give a folder of aligned faces, a faceset.pak or a faceset.zip."
         raise DamageError(source.path, "not-a-faceset", "this is not a faceset pack of version 1", remedy)
     if len(head) < _HEAD.size:
         raise _truncated(source)
@@ -63,11 +115,6 @@ def _boundaries(source: Source, table_start: int, count: int) -> list[int]:
     if any(start >= end for start, end in pairwise(boundaries)):
         raise DamageError(source.path, "malformed", "the pack's table of offsets is damaged")
     return boundaries
-
-
-def _face(source: Source, entry: dict[str, Any], start: int, end: int) -> Face:
-    jpeg = Jpeg(source, start, end, member=str(entry.get("filename")))
-    return parse_face(jpeg, entry.get("shape"), entry)
 
 
 def _truncated(source: Source) -> DamageError:

@@ -2,6 +2,7 @@
 
 import pickle
 import struct
+import zipfile
 from itertools import accumulate
 
 import cv2
@@ -46,4 +47,12 @@ def pak_of(folder, *jpegs, **changes):
     table = struct.pack(f"<{len(jpegs) + 1}Q", *offsets, size)
     path = folder / "faceset.pak"
     path.write_bytes(struct.pack("<QQ", 1, len(entries)) + entries + table + b"".join(jpegs))
+    return path
+
+
+def zip_of(folder, listing, pictures):
+    """DeepFaceLab-MVE's pack, from the pickled list of metadata and the JPEGs by name."""
+    with zipfile.ZipFile(path := folder / "faceset.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in {"config.pak": listing, **pictures}.items():
+            archive.writestr(name, content)
     return path

@@ -1,6 +1,7 @@
 import os
 import pickle
 import shutil
+import zipfile
 
 import cv2
 import numpy as np
@@ -10,11 +11,12 @@ from ckpttool.data.face import FaceType
 from ckpttool.data.faceset import open_faceset
 from ckpttool.data.masks import face_mask, polygon_mask
 from ckpttool.errors import DamageError, InputError
-from tests.data.facesets import GREY, LANDMARKS, SRC, face_jpeg, folder_of, pak_of, plain_jpeg, with_segment
+from tests.data.facesets import GREY, LANDMARKS, SRC, face_jpeg, folder_of, pak_of, plain_jpeg, with_segment, zip_of
 from tests.paths import FACES
 
 JPEG = (FACES / "src" / "00000_0.jpg").read_bytes()
 PAK = (FACES / "packed" / "faceset.pak").read_bytes()
+ENTRY = {"face_type": 4, "shape": GREY.shape, "landmarks": LANDMARKS.tolist()}
 SQUARE = [[10, 10], [19, 10], [19, 19], [10, 19]]
 
 
@@ -34,6 +36,38 @@ def test_a_pack_holds_what_its_folder_holds(path):
     for packed, loose in zip(open_faceset(path).faces, SRC.faces, strict=True):
         assert np.array_equal(packed.picture(), loose.picture())
         assert np.array_equal(face_mask(packed), face_mask(loose))
+
+
+def test_a_zip_holds_what_its_folder_holds(tmp_path):
+    length = int.from_bytes(PAK[8:16], "little")
+    pictures = {path.name: path.read_bytes() for path in sorted((FACES / "src").glob("*.jpg"))}
+    path = zip_of(folder_of(tmp_path, JPEG), PAK[16 : 16 + length], pictures)
+    for given in (path, tmp_path):
+        for packed, loose in zip(open_faceset(given).faces, SRC.faces, strict=True):
+            assert np.array_equal(packed.picture(), loose.picture())
+            assert np.array_equal(face_mask(packed), face_mask(loose))
+    pak_of(tmp_path, JPEG)
+    assert open_faceset(tmp_path).path.name == "faceset.pak"
+
+
+def test_a_zip_does_without_faces_that_were_deleted_or_share_a_name(tmp_path, caplog):
+    entries = [ENTRY | {"filename": name, "eyebrows_expand_mod": i} for i, name in enumerate(["a.jpg", "b.jpg"] * 2)]
+    [face] = open_faceset(zip_of(tmp_path, pickle.dumps(entries), {"b.jpg": JPEG})).faces
+    assert face.eyebrows_expand == 3
+    assert "skipped a.jpg, b.jpg" in caplog.text
+
+
+def test_a_zip_that_is_no_pack_or_is_damaged(tmp_path):
+    with zipfile.ZipFile(tmp_path / "aligned.zip", "w") as archive:
+        archive.writestr("a.jpg", JPEG)
+    assert "Unpack it" in damage_of(tmp_path / "aligned.zip").remedy
+    listing = pickle.dumps([ENTRY | {"filename": "a.jpg"}])
+    assert "in a.jpg, the picture is cut" in damage_of(zip_of(tmp_path, listing, {"a.jpg": JPEG[:-9]})).cause
+    whole = zip_of(tmp_path, listing, {"a.jpg": JPEG}).read_bytes()
+    (tmp_path / "faceset.zip").write_bytes(whole[:-100])
+    assert damage_of(tmp_path).code == "truncated"
+    (tmp_path / "faceset.zip").write_bytes(whole[:-500] + bytes(9) + whole[-491:])
+    assert damage_of(tmp_path).code in ("checksum", "malformed")
 
 
 def test_a_pack_hides_the_pictures_beside_it(tmp_path):
