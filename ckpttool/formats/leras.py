@@ -1,6 +1,6 @@
 """DeepFaceLab's weight files: despite `.npy`, a pickled dict of arrays."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -27,8 +27,12 @@ def read_part(source: Source, name: str) -> Part:
     tensors = {key: _as_tensor(source, key, value) for key, value in entries.items()}
     with within_limits(source):
         require_tensor_names(tensors)
-    is_optimizer = STEP_KEY in tensors or is_optimizer_name(name)
-    return Part(name, tensors, "optimizer" if is_optimizer else "weights", path=source.path)
+    return Part(name, tensors, "optimizer" if is_optimizer(name, tensors) else "weights", path=source.path)
+
+
+def is_optimizer(part: str, keys: Container[str]) -> bool:
+    """Tell an optimizer from a network. A weight file does not say which it is, but only optimizers count steps."""
+    return STEP_KEY in keys or is_optimizer_name(part)
 
 
 def is_optimizer_name(part: str) -> bool:

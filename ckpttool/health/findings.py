@@ -1,8 +1,8 @@
 """What a checkpoint's structure alone shows to be wrong."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 from typing import Literal
@@ -10,8 +10,9 @@ from typing import Literal
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import DamageError, InputError
 from ckpttool.families.registry import build, family_of
-from ckpttool.formats.leras import is_optimizer_name
-from ckpttool.health.fit import misfits
+from ckpttool.formats.leras import is_optimizer, is_optimizer_name
+from ckpttool.health.fit import misfits, missing_part
+from ckpttool.health.restarts import is_discriminator
 from ckpttool.store.location import STATE, Location, Reading
 from ckpttool.text import quantity
 
@@ -28,6 +29,8 @@ class Finding:
     damage: DamageError
     part: str | None = None
     """The part that it concerns, `STATE` for the options, iteration and losses, or None for neither."""
+    of_optimizer: bool = field(default=False, kw_only=True)
+    """Whether a part that is missing was an optimizer. A user's own may have any name."""
 
     @property
     def code(self) -> str:
@@ -47,7 +50,7 @@ class Finding:
 
     @property
     def is_missing_network(self) -> bool:
-        return self.code == "missing-part" and not is_optimizer_name(self.part or "")
+        return self.code == "missing-part" and not (self.of_optimizer or is_optimizer_name(self.part or ""))
 
     @property
     def is_damage(self) -> bool:
@@ -67,6 +70,13 @@ def tally(findings: list[Finding]) -> str:
     errors = sum(finding.is_error for finding in findings)
     counts = {"error": errors, "warning": len(findings) - errors}
     return " and ".join(quantity(count, word) for word, count in counts.items() if count)
+
+
+def lost_part(path: Path, name: str, keys: Container[str]) -> Finding:
+    """Return the finding for a part that was saved with these keys and is gone: a warning for an optimizer."""
+    of_optimizer = is_optimizer(name, keys)
+    damage = missing_part(path, name, is_optimizer=of_optimizer)
+    return Finding("warning" if of_optimizer else "error", damage, name, of_optimizer=of_optimizer)
 
 
 def structural_findings(location: Location, reading: Reading) -> list[Finding]:
@@ -92,6 +102,12 @@ def fit_findings(location: Location, checkpoint: Checkpoint) -> Iterator[Finding
         yield Finding("warning", DamageError(location.path, "untrainable", cause, remedy), STATE)
         return
     for name, holder in model.parts.items():
-        for damage in misfits(holder, name, checkpoint.parts.get(name), location.part_path(name)):
+        part = checkpoint.parts.get(name)
+        found = list(misfits(holder, name, part, location.part_path(name)))
+        has_own_layers = part and len(part.tensors.keys() - holder.weights_by_key.keys()) > 1
+        if has_own_layers and name in model.networks and is_discriminator(model, name):
+            # Forks change the discriminator, and for an error `repair` would start it afresh.
+            found = [damage for damage in found if damage.code != "missing-tensor"]
+        for damage in found:
             is_deleted = damage.code == "missing-part" and (holder.role == "optimizer" or family.may_be_deleted(name))
             yield Finding("warning" if is_deleted or damage.code == "unknown-tensor" else "error", damage, name)

@@ -1,13 +1,20 @@
 """Whether stored parts are those that a model's options call for. Reads no tensor data."""
 
-from collections.abc import Collection, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from ckpttool.checkpoint import Part
 from ckpttool.errors import DamageError
 from ckpttool.formats.leras import is_optimizer_name
 from ckpttool.nn.saveable import Saveable
+from ckpttool.optim import Optimizer
+from ckpttool.optim.keys import parse_slot_key
+from ckpttool.optim.rules import RULES
+from ckpttool.tensor import Shape
 from ckpttool.text import some_of
+
+_BUILT_IN_SLOTS = {slot for rule in RULES.values() for slot in rule.slots}
 
 
 def misfit(
@@ -20,30 +27,59 @@ def misfit(
 def misfits(
     holder: Saveable, name: str, part: Part | None, path: Path, skipped: Collection[str] = ()
 ) -> Iterator[DamageError]:
+    """Yield each way in which `part` cannot fill `holder`. Tensors that only have other names are not missing."""
     if part is None:
-        yield missing_part(path, name)
+        yield missing_part(path, name, is_optimizer=holder.role == "optimizer")
         return
     weights = holder.weights_by_key
-    if unknown := [key for key in part.tensors if key not in weights]:
-        cause = f"{name} holds {some_of(unknown)}, for which a model with these options has no place"
-        yield DamageError(path, "unknown-tensor", cause, _remedy(name), tensor=unknown[0])
+    unknown = {key: tensor.shape for key, tensor in part.tensors.items() if key not in weights}
+    missing = {key: weight.shape for key, weight in weights.items() if key not in part.tensors and key not in skipped}
+    if unknown:
+        cause = f"{name} holds {some_of(list(unknown))}, for which a model with these options has no place"
+        remedy = f"Train it with the program that made it, or start the part afresh with `--reinit {name}`."
+        yield DamageError(path, "unknown-tensor", cause, remedy, tensor=next(iter(unknown)))
     for key, tensor in part.tensors.items():
         if key in weights and key not in skipped and not weights[key].fits(tensor.shape):
             cause = f"{key} has the shape {tensor.shape}, but the model's options call for {weights[key].shape}"
             yield DamageError(path, "shape-mismatch", cause, _remedy(name), tensor=key)
-    if missing := [key for key in weights if key not in part.tensors and key not in skipped]:
-        yield missing_tensors(path, name, missing)
+    if missing and isinstance(holder, Optimizer) and (stranger := _slot_of_another_model(holder, unknown)):
+        cause = f"{stranger} has the shape {unknown[stranger]}, which no such weight of this model has"
+        yield DamageError(path, "shape-mismatch", cause, _remedy(name), tensor=stranger)
+    if missing and not _have_other_names(holder, missing.values(), unknown.values()):
+        yield missing_tensors(path, name, list(missing))
 
 
-def missing_part(path: Path, name: str) -> DamageError:
+def missing_part(path: Path, name: str, *, is_optimizer: bool = False) -> DamageError:
+    """Describe a part that is absent. One that is named like an optimizer is taken for one."""
     # An export without optimizers has lost nothing, so `repair` would leave it as it is.
     afresh = f"Start it afresh with `ckpt resume-train --reinit {name}`. If it was lost, `ckpt log` may list a copy."
-    remedy = afresh if is_optimizer_name(name) else _remedy(name)
+    remedy = afresh if is_optimizer or is_optimizer_name(name) else _remedy(name)
     return DamageError(path, "missing-part", f"the part {name} is missing", remedy)
 
 
 def missing_tensors(path: Path, name: str, keys: list[str]) -> DamageError:
     return DamageError(path, "missing-tensor", f"{name} lacks {some_of(keys)}", _remedy(name), tensor=keys[0])
+
+
+def _have_other_names(holder: Saveable, missing: Collection[Shape], unknown: Collection[Shape]) -> bool:
+    """Tell whether the unknown tensors can be the missing ones. A single changed key is rather a flipped bit."""
+    if len(missing) == 1:
+        return False
+    # Another update rule keeps another number of slots for each weight.
+    return set(missing) <= set(unknown) if isinstance(holder, Optimizer) else Counter(missing) <= Counter(unknown)
+
+
+def _slot_of_another_model(optimizer: Optimizer, unknown: Mapping[str, Shape]) -> str | None:
+    """Find a built-in rule's slot for a layer that this model has too, in whichever network, but in other shapes."""
+    by_layer = defaultdict(list)
+    for name, weight in optimizer.trained.items():
+        by_layer[name.partition("/")[2]].append(weight)
+    for key, shape in unknown.items():
+        slot, weight_name = parse_slot_key(key) or ("", "")
+        alike = by_layer.get(weight_name.partition("/")[2]) if slot in _BUILT_IN_SLOTS else None
+        if alike and not any(weight.fits(shape) for weight in alike):
+            return key
+    return None
 
 
 def _remedy(name: str) -> str:

@@ -1,18 +1,33 @@
-"""Getting back networks and optimizers: from a copy of the same save, or afresh where training can afford that."""
+"""Repairing networks and optimizers: from a copy of the same save, or afresh where training can afford that.
+
+A whole, finite tensor is never left out because of its name, since a fork may have named it. Only a shape that does not
+fit shows that a file is another model's.
+"""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
 
 from ckpttool.checkpoint import Part
+from ckpttool.errors import InputError
 from ckpttool.families.family import Family
-from ckpttool.formats.leras import is_optimizer_name, salvage_tensors
-from ckpttool.formats.source import Source
+from ckpttool.families.registry import family_of
 from ckpttool.health import restarts
-from ckpttool.health.findings import FOREIGN, fit_findings
+from ckpttool.health.findings import FOREIGN, MISFITS, fit_findings
+from ckpttool.health.fit import misfits
 from ckpttool.health.mending import Mending
 from ckpttool.health.plan import Step
 from ckpttool.health.scan import scan_parts
+from ckpttool.optim.keys import with_named_slots
+from ckpttool.optim.slots import fresh_slot, slots_of
 from ckpttool.tensor import Tensor
+
+_UNUSED = "which the model does not use with its present options"
 
 
 def mend_parts(mending: Mending) -> None:
+    """Mend each broken part that can be mended without going back in the training. The others stay broken."""
     broken = mending.broken
     # A model that was written without its optimizers has no finding about them, and is left so.
     missed = {finding.part: finding for finding in mending.live.findings if finding.code == "missing-part"}
@@ -20,18 +35,44 @@ def mend_parts(mending: Mending) -> None:
     for finding in fit_findings(mending.location, mending.model) if is_built else missed.values():
         if finding.part and (finding.is_error or finding.is_missing_network or finding.part in missed):
             broken.setdefault(finding.part, finding.code)
-    for name in sorted(broken, key=is_optimizer_name):
+    for name in sorted(broken, key=mending.is_optimizer):
         if name not in broken or mending.take_from_twin(name) or broken[name] in FOREIGN or not mending.model.family:
             continue
-        if is_optimizer_name(name):
-            _restart_optimizer(mending, name, _whole_tensors(mending, name))
+        if broken[name] == "missing-tensor" and _correct_one_key(mending, name):
+            continue
+        if mending.is_optimizer(name):
+            _mend_optimizer(mending, name)
         elif model := restarts.blueprint(mending.model):
             _do_without_network(mending, model, name)
 
 
+def _correct_one_key(mending: Mending, name: str) -> bool:
+    """If damage has changed a tensor's key and nothing else, give the key back. Return whether that was so."""
+    part, model = mending.model.parts.get(name), restarts.blueprint(mending.model)
+    if part is None or _spoilt_keys(mending, name):
+        return False
+    weights = model.parts[name].weights_by_key if model else {}
+    expected = set(weights if model else mending.live.recorded.get(name, {}))
+    unknown, missing = part.tensors.keys() - expected, expected - part.tensors.keys()
+    if len(unknown) != 1 or len(missing) != 1:
+        return False
+    [old], [new] = unknown, missing
+    tensors = {new if key == old else key: tensor for key, tensor in part.tensors.items()}
+    if model:
+        is_the_same = all(weights[key].fits(tensor.shape) for key, tensor in tensors.items())
+    else:
+        is_the_same = mending.live.digests(name).get(old) == mending.live.recorded[name][new]
+    if is_the_same:
+        mending.take(replace(part, tensors=tensors), Step("rename-tensor", f"Rename {old} to {new} in {name}"))
+    return is_the_same
+
+
 def _do_without_network(mending: Mending, model: Family, name: str) -> None:
     if name not in model.parts:
-        _drop(mending, name, "which the model does not use with its present options")
+        if model.may_be_deleted(name):  # switched on again, it starts afresh
+            _drop(mending, name, _UNUSED)
+        else:
+            _keep_only(mending, Part(name, _whole_tensors(mending, name)), _UNUSED)
     elif (optimizer := restarts.optimizer_of(model, name)) is None:
         if copy := next(mending.donors.earlier(mending.iteration, name), None):
             message = f"Take {name}, which training never changes, from {copy}"
@@ -39,42 +80,81 @@ def _do_without_network(mending: Mending, model: Family, name: str) -> None:
     elif restarts.is_discriminator(model, name) and mending.broken[name] != "zero-run":
         step = Step("restart-part", f"Start {name} afresh", "what this discriminator had learnt")
         mending.take(restarts.restarted(model, mending.model, name, {}), step)
-        _restart_optimizer(mending, optimizer, {})
+        _take_optimizer(mending, restarts.restarted(model, mending.model, optimizer, {}), {})
+
+
+def _mend_optimizer(mending: Mending, name: str) -> None:
+    kept, stored = _whole_tensors(mending, name), mending.model
+    codes = {mending.broken[name], *(each.code for each in fit_findings(mending.location, stored) if each.part == name)}
+    if name in stored.parts and codes.isdisjoint(MISFITS):
+        _take_optimizer(mending, _with_fresh_values(mending, stored.parts[name], kept), kept)
+        return
+    others = [part for part in stored.parts.values() if part.name != name]
+    model = restarts.blueprint(stored.with_parts(others))
+    if model and name in model.optimizers:
+        kept = with_named_slots(kept, model.optimizers[name].trained)
+        part = Part(name, kept, "optimizer")
+        if any(each.code == "shape-mismatch" for each in misfits(model.parts[name], name, part, mending.location.path)):
+            kept = {}
+        else:  # the keys tell the rule and the scope better than the options do
+            model = restarts.blueprint(stored.with_parts([*others, part])) or model
+        _take_optimizer(mending, restarts.restarted(model, stored, name, kept), kept)
+    elif mending.broken[name] == "missing-part":
+        del mending.broken[name]
+    elif family_of(stored) is None and name in mending.live.recorded:
+        # ckpt saved it, so it is a user's own model, which resumes only from a whole optimizer.
+        _drop(mending, name, f"as ckpt cannot make it for this model; resume with --reinit {name}")
+    else:  # DeepFaceLab and its forks start the tensors that a file lacks afresh
+        reason = _UNUSED if model else "of which nothing is whole"
+        _keep_only(mending, Part(name, kept, "optimizer"), reason)
+
+
+def _spoilt_keys(mending: Mending, name: str) -> set[str | None]:
+    findings = (finding for finding in mending.live.findings if finding.part == name)
+    return {finding.damage.tensor for finding in findings if finding.spoils_part and finding.code not in MISFITS}
 
 
 def _whole_tensors(mending: Mending, name: str) -> dict[str, Tensor]:
-    findings = [finding for finding in mending.live.findings if finding.part == name]
-    codes = {mending.broken[name], *(finding.code for finding in findings)}
-    if mending.broken[name] == "shape-mismatch" or codes >= {"missing-tensor", "unknown-tensor"}:  # another model's
-        return {}
+    """Return the part's tensors that read in full and have sound values."""
     if part := mending.model.parts.get(name):
-        spoilt = {finding.damage.tensor for finding in findings}
+        spoilt = _spoilt_keys(mending, name)
         return {key: tensor for key, tensor in part.tensors.items() if key not in spoilt}
-    paths = (mending.location.part_path(name), mending.temporaries.get(name))
-    tensors = next((salvage_tensors(Source.at(path)) for path in paths if path and path.is_file()), {})
-    scans = scan_parts(mending.model.with_parts([Part(name, tensors, "optimizer")]))[name]
-    return {key: tensor for key, tensor in tensors.items() if scans[key].is_sound}
+    part = Part(name, mending.salvaged(name), "optimizer" if mending.is_optimizer(name) else "weights")
+    scans = scan_parts(mending.model.with_parts([part]))[name]
+    return {key: tensor for key, tensor in part.tensors.items() if scans[key].is_sound}
 
 
-def _restart_optimizer(mending: Mending, name: str, kept: dict[str, Tensor]) -> None:
-    part, stored = Part(name, kept, "optimizer"), mending.model
-    others = [other for other in stored.parts.values() if other.name != name]
-    # An old model's options do not name its rule, which the slots then tell.
-    model = restarts.blueprint(stored.with_parts(others if "adabelief" in stored.options else [*others, part]))
-    if model is None:
-        if mending.broken[name] == "missing-part":
-            del mending.broken[name]
-        else:
-            _drop(mending, name, f"as ckpt cannot make it for this model; resume with --reinit {name}")
-        return
-    if name not in model.parts:
-        _drop(mending, name, "which the model does not use with its present options")
-        return
-    part = restarts.restarted(model, stored, name, kept)
-    count = sum(tensor is kept.get(key) for key, tensor in part.tensors.items())
-    what = f"Keep {count:,} of the {len(part.tensors):,} tensors of {name}, and start the others"
+def _with_fresh_values(mending: Mending, optimizer: Part, kept: dict[str, Tensor]) -> Part:
+    """Give the tensors that are not `kept` their starting values. The keys tell those, so this needs no class."""
+    stored = mending.model
+    fresh: dict[str, Tensor] = {}
+    for network in (part for part in stored.parts.values() if part.role == "weights"):
+        with suppress(InputError):  # a tensor whose weight the keys do not tell starts at zero
+            fresh |= {
+                key: fresh_slot(slot, key, stored, network.name)
+                for slot, key in slots_of(stored, network.name).items()
+                if slot.optimizer == optimizer.name and key not in kept and slot.weight in network.tensors
+            }
+    return optimizer.map(lambda key, old: kept.get(key) or fresh.get(key) or _zeros_like(old))
+
+
+def _zeros_like(tensor: Tensor) -> Tensor:
+    return Tensor.deferred(tensor.dtype, tensor.shape, lambda: np.zeros(tensor.shape, tensor.dtype))
+
+
+def _take_optimizer(mending: Mending, part: Part, kept: dict[str, Tensor]) -> None:
+    what = f"Keep {len(kept):,} of the {len(part.tensors):,} tensors of {part.name}, and start the others"
     loss = "optimizer state, which training builds up again; the loss may rise for a while"
-    mending.take(part, Step("restart-slots", f"{what if count else f'Start {name}'} afresh", loss))
+    mending.take(part, Step("restart-slots", f"{what if kept else f'Start {part.name}'} afresh", loss))
+
+
+def _keep_only(mending: Mending, part: Part, reason: str) -> None:
+    """Put `part` in place of the damaged one. If it has no tensors, leave it out for this reason."""
+    if part.tensors:
+        message = f"Keep the whole tensors of {part.name} ({len(part.tensors):,}), and leave out the others"
+        mending.take(part, Step("drop-tensors", message, f"the damaged tensors of {part.name}"))
+    else:
+        _drop(mending, part.name, reason)
 
 
 def _drop(mending: Mending, name: str, reason: str) -> None:

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.families.registry import known_family
+from ckpttool.formats.leras import is_optimizer, salvage_tensors
+from ckpttool.formats.source import Source
 from ckpttool.health.donors import Donors
 from ckpttool.health.findings import FOREIGN, MISFITS
 from ckpttool.health.plan import Step
@@ -12,6 +14,7 @@ from ckpttool.health.verification import Examination
 from ckpttool.store.discovery import DATA
 from ckpttool.store.location import STATE
 from ckpttool.store.model_folder import ModelFolder
+from ckpttool.tensor import Tensor
 
 
 class Mending:
@@ -34,6 +37,17 @@ class Mending:
         """How far the networks have been trained, as well as can be told."""
         self.is_mixed = False
         """Whether the networks may be of two saves."""
+
+    def is_optimizer(self, name: str) -> bool:
+        """Tell whether a part is an optimizer, even if its file is damaged or lost."""
+        if part := self.model.parts.get(name):
+            return part.role == "optimizer"
+        return is_optimizer(name, self.live.recorded.get(name) or self.salvaged(name))
+
+    def salvaged(self, name: str) -> dict[str, Tensor]:
+        """Return the tensors that stand whole at the start of a part's damaged file, or else of its `.tmp`."""
+        paths = (self.location.part_path(name), self.temporaries.get(name))
+        return next((salvage_tensors(Source.at(path)) for path in paths if path and path.is_file()), {})
 
     def take(self, part: Part, step: Step) -> None:
         self.model = replace(self.model, parts=self.model.parts | {part.name: part})

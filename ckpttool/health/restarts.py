@@ -1,6 +1,7 @@
 """Fresh values for what training can do without for a while: optimizer slots and discriminators."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from ckpttool import seeding
 from ckpttool.checkpoint import Checkpoint, Part
@@ -33,7 +34,7 @@ def is_discriminator(model: Family, network: str) -> bool:
 
 
 def restarted(model: Family, checkpoint: Checkpoint, name: str, kept: Mapping[str, Tensor]) -> Part:
-    """The part with its starting values, but for the tensors in `kept`."""
+    """Return the part with its starting values, but for the tensors in `kept`, which may have keys of their own."""
     for network, holder in model.parts.items():  # a moving average starts from its weight
         stored = checkpoint.parts[network].tensors if holder.role == "weights" and network in checkpoint.parts else {}
         for key, weight in holder.weights_by_key.items():
@@ -41,7 +42,5 @@ def restarted(model: Family, checkpoint: Checkpoint, name: str, kept: Mapping[st
                 weight.assign(stored[key])
     holder = model.parts[name]
     holder.init(seeding.derive(checkpoint.seed or 0, "fresh", checkpoint.iteration or 0))
-    weights = holder.weights_by_key
-    return holder.as_part(name).map(
-        lambda key, fresh: kept[key] if key in kept and weights[key].fits(kept[key].shape) else fresh
-    )
+    part = holder.as_part(name)
+    return replace(part, tensors=part.tensors | dict(kept))

@@ -3,15 +3,13 @@
 import logging
 from dataclasses import replace
 
-import numpy as np
-
 from ckpttool.arithmetic.agreement import first_of, unlike_options, unlike_tensors
 from ckpttool.arithmetic.cast import Cast
 from ckpttool.arithmetic.pairing import plain_keys
 from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.errors import InputError, suggest
-from ckpttool.jobs.slots import Slot, rule_name, slots_of, starting_value
 from ckpttool.optim.keys import EMA
+from ckpttool.optim.slots import Slot, fresh_slot, rule_name, slots_of
 from ckpttool.tensor import Tensor
 
 DECODERS = ("decoder_src", "decoder_dst")
@@ -72,7 +70,7 @@ def _transplanted(checkpoint: Checkpoint, name: str, donor: Checkpoint, part: Pa
     result = _replaced(checkpoint, name, weights)
     for optimizer in dict.fromkeys(slot.optimizer for slot in ours):
         slots = {
-            key: offered.get(slot) or _fresh(slot, key, result, name)
+            key: offered.get(slot) or fresh_slot(slot, key, result, name)
             for slot, key in ours.items()
             if slot.optimizer == optimizer
         }
@@ -91,13 +89,6 @@ def _offered_slots(checkpoint: Checkpoint, donor: Checkpoint, part: str) -> dict
         for slot, key in slots_of(donor, part).items()
         if slot.is_average or slot.optimizer in alike
     }
-
-
-def _fresh(slot: Slot, key: str, checkpoint: Checkpoint, network: str) -> Tensor:
-    if slot.name == EMA:
-        return checkpoint.parts[network].tensors[slot.weight]
-    old, value = checkpoint.parts[slot.optimizer].tensors[key], starting_value(slot, checkpoint)
-    return Tensor.deferred(old.dtype, old.shape, lambda: np.full(old.shape, value, old.dtype))
 
 
 def _replaced(checkpoint: Checkpoint, name: str, tensors: dict[str, Tensor]) -> Checkpoint:

@@ -52,13 +52,23 @@ def upgraded(tensors: Mapping[str, T], weight_names: Iterable[str]) -> dict[str,
     numbered = set(filter(_NUMBERED_KEY.fullmatch, state))
     if not numbered:
         return state
-    renamed = {f"acc_{index}:0": slot_key("acc", name) for index, name in enumerate(weight_names)}
+    renamed = _keys_by_number(weight_names)
     if state.keys() - {STEP_KEY} != renamed.keys():
         raise InputError(
             f"The optimizer's {len(numbered)} numbered slots do not pair off with the model's {len(renamed)} weights. "
             "Check that the file belongs to this model, or start the optimizer afresh."
         )
     return {key: state[key] for key in state.keys() - numbered} | {new: state[old] for old, new in renamed.items()}
+
+
+def with_named_slots(tensors: Mapping[str, T], weight_names: Iterable[str]) -> dict[str, T]:
+    """Give numbered slots today's keys, even if some are missing. All other keys stay as they are."""
+    renamed = _keys_by_number(weight_names)
+    return {renamed.get(key, key): tensor for key, tensor in tensors.items()}
+
+
+def _keys_by_number(weight_names: Iterable[str]) -> dict[str, str]:
+    return {f"acc_{index}:0": slot_key("acc", name) for index, name in enumerate(weight_names)}
 
 
 def _slot_of(key: str) -> str | None:

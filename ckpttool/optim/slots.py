@@ -5,10 +5,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.errors import InputError
 from ckpttool.optim.keys import EMA, EMA_COUNT, parse_slot_key, rules_for
 from ckpttool.optim.rules import RULES
+from ckpttool.tensor import Tensor
 
 
 class Slot(NamedTuple):
@@ -53,7 +56,15 @@ def rule_name(optimizer: Part, options: Mapping[str, Any]) -> str | None:
     return next((rule for rule in rules if rule == options.get("optimizer")), next(iter(rules), None))
 
 
-def starting_value(slot: Slot, checkpoint: Checkpoint) -> float:
+def fresh_slot(slot: Slot, key: str, checkpoint: Checkpoint, network: str) -> Tensor:
+    """Return the starting value of `network`'s slot that is stored under `key`. An average starts as its weight."""
+    if slot.name == EMA:
+        return checkpoint.parts[network].tensors[slot.weight]
+    old, value = checkpoint.parts[slot.optimizer].tensors[key], _starting_value(slot, checkpoint)
+    return Tensor.deferred(old.dtype, old.shape, lambda: np.full(old.shape, value, old.dtype))
+
+
+def _starting_value(slot: Slot, checkpoint: Checkpoint) -> float:
     name = rule_name(checkpoint.parts[slot.optimizer], checkpoint.options)
     if name is None or slot.is_average:
         return 0
