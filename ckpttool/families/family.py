@@ -75,9 +75,9 @@ class Family(ABC):
             raise InputError(
                 f"{self.name} has a part named {part!r}. Give each its own name, of letters, digits and _."
             )
-        if is_optimizer_name(part) != isinstance(holder, Optimizer):  # all that `repair` knows of a lost file
+        if is_optimizer_name(part) and not isinstance(holder, Optimizer):  # `repair` would start it afresh
             raise InputError(
-                f"{self.name} has a part named {part!r}. Name optimizers, and only those, `opt` or `NAME_opt`."
+                f"{self.name} has a network named {part!r}. Only an optimizer may be named `opt` or `NAME_opt`."
             )
         holder.name = holder.name or part
         if isinstance(holder, Module) and self.options.conv_init:

@@ -57,7 +57,6 @@ def test_a_model_without_a_preview_trains_and_names_its_loss(ckpt):
         ('{"loss": loss}', '{"cost": loss}', "its loss_names are"),
         ('self.add(nn.Dense(3, 2, name="net"))', 'nn.Dense(3, 2, name="net")', "would not save all of net"),
         ('"opt"', '"net"', "Give each its own name"),
-        ('"opt"', '"descent"', "`opt` or `NAME_opt`"),
         ('name="net"', 'name="net_opt"', "`opt` or `NAME_opt`"),
         ('"sgd"', '"lion"', "adabelief"),
         ("    def build", '    name = "AMP"\n    def build', "cannot be named 'AMP'"),
