@@ -58,7 +58,7 @@ def ckpt():
 
 def pytest_collection_modifyitems(items):
     """The files that build graphs go first, so that no worker is left alone with one at the end."""
-    items.sort(key=lambda item: item.path.parent.name not in ("families", "train", "own", "cli"))
+    items.sort(key=lambda item: item.path.parent.name not in ("collapses", "families", "train", "own", "cli"))
 
 
 def pytest_collection_finish():

@@ -2,6 +2,7 @@
 
 import colorsys
 import pickle
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,14 +45,20 @@ class _Person:
 def draw_faceset(folder: Path, *, count: int, size: int, seed: int) -> None:
     """Write `count` aligned whole faces of one person, whose looks follow from `seed`."""
     folder.mkdir(parents=True, exist_ok=True)
+    for number, (picture, landmarks) in enumerate(draw_faces(count=count, size=size, seed=seed)):
+        metadata = {"face_type": "whole_face", "landmarks": landmarks.tolist()}
+        jpeg = cv2.imencode(".jpg", picture)[1].tobytes()
+        (folder / f"{number:05}_0.jpg").write_bytes(with_metadata(jpeg, pickle.dumps(metadata, protocol=3)))
+
+
+def draw_faces(*, count: int, size: int, seed: int) -> Iterator[tuple[Array, Array]]:
+    """Yield the BGR picture and the 68 landmarks of each face that `draw_faceset` writes."""
     person = _Person.draw(seeding.generator(seed, "person"))
     for number in range(count):
         points = _pose(person, seeding.generator(seed, "pose", number))
         points = cv2.transform(points[None], crop_matrix(points[:68], FaceType.WHOLE_FACE, _CANVAS))[0]
         picture = cv2.resize(_paint(person, points), (size, size), interpolation=cv2.INTER_AREA)
-        metadata = {"face_type": "whole_face", "landmarks": (points[:68] * size / _CANVAS).tolist()}
-        jpeg = cv2.imencode(".jpg", picture)[1].tobytes()
-        (folder / f"{number:05}_0.jpg").write_bytes(with_metadata(jpeg, pickle.dumps(metadata, protocol=3)))
+        yield picture, points[:68] * size / _CANVAS
 
 
 def _pose(person: _Person, random: np.random.Generator) -> Array:

@@ -13,10 +13,10 @@ from typing import Any
 from ckpttool.errors import concerning
 from ckpttool.families.registry import known_family
 from ckpttool.formats.summary import literal
+from ckpttool.health.collapse import find_collapse
 from ckpttool.health.donors import Donor, Donors
 from ckpttool.health.findings import FOREIGN, fit_findings
 from ckpttool.health.interruptions import settle_interrupted_save
-from ckpttool.health.losses import find_collapse
 from ckpttool.health.mend_parts import mend_parts
 from ckpttool.health.mend_state import check_options, mend_state
 from ckpttool.health.mending import Mending
@@ -62,10 +62,10 @@ def _checked(options: Mapping[str, Any], family_name: str | None) -> dict[str, A
 
 def _going_back(mending: Mending) -> Plan | None:
     live, donors, iteration = mending.live, mending.donors, mending.iteration
-    collapse = find_collapse(mending.model.loss_history, mending.model.iteration or 0)
+    collapse = find_collapse(mending.model)
     if not (mending.broken or mending.is_mixed or collapse):
         return None
-    copies = donors.earlier(collapse.iteration - 1 if collapse else iteration)
+    copies = donors.earlier(collapse.last_good if collapse else iteration)
     passed_over = []
     for copy in chain(copies, donors.later(iteration) if _errors(mending) else ()):
         if copy.is_whole:

@@ -9,8 +9,8 @@ from pathlib import Path
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.families.registry import known_family
 from ckpttool.formats.zips import ZipPath
+from ckpttool.health.collapse import find_collapse
 from ckpttool.health.findings import FOREIGN, Finding
-from ckpttool.health.losses import find_collapse
 from ckpttool.store import discovery
 from ckpttool.store.catalog import Entry, entries_of
 from ckpttool.store.location import STATE, Location
@@ -102,10 +102,10 @@ def _caution(finding: Finding) -> str:
 
 
 def _after_collapse(location: Location, checkpoint: Checkpoint) -> str:
-    collapse = find_collapse(checkpoint.loss_history, checkpoint.iteration or 0)
+    collapse = find_collapse(checkpoint)
     assert collapse
     for entry in furthest_first(location):
-        if entry.iteration and entry.iteration < collapse.iteration:
+        if entry.iteration and entry.iteration <= collapse.last_good:
             last = f"The last copy from before is {entry.id}, of iteration {entry.iteration:,}"
             return f"{last}. To go back, run `{command_line('repair', location)}`."
     clip = command_line("edit", location, "--set", "clipnorm=1")

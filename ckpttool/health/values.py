@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import numpy as np
+
 from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.errors import DamageError
+from ckpttool.health.collapse import find_collapse
 from ckpttool.health.findings import Finding
-from ckpttool.health.losses import find_collapse, first_non_finite
 from ckpttool.health.scan import Scan
 from ckpttool.store.digests import Digest, altered_keys
 from ckpttool.store.location import STATE
@@ -33,11 +35,20 @@ def tensor_findings(
 
 
 def loss_findings(checkpoint: Checkpoint, path: Path) -> Iterator[Finding]:
-    history, iteration = checkpoint.loss_history, checkpoint.iteration or 0
-    if first := first_non_finite(history, iteration):
+    if first := _first_non_finite(checkpoint):
         cause = f"the loss was NaN or infinite at iteration {first:,}"
         yield Finding("warning", DamageError(path, "non-finite", cause), STATE)
-    if collapse := find_collapse(history, iteration):
-        jump = f"from {collapse.before:.3g} to {collapse.after:.3g}"
-        cause = f"the loss jumped {jump} at iteration {collapse.iteration:,}, and stayed there"
+    if collapse := find_collapse(checkpoint):
+        cause = str(collapse) if collapse.symptom else f"{collapse}, and stayed there"
         yield Finding("warning", DamageError(path, "collapse", cause), STATE)
+
+
+def _first_non_finite(checkpoint: Checkpoint) -> int | None:
+    """Return the first iteration whose loss is NaN or infinite."""
+    history = checkpoint.loss_history
+    iteration = max(checkpoint.iteration or 0, len(history)) - len(history) + 1
+    for block in history.blocks():
+        if not (finite := np.isfinite(block)).all():
+            return iteration + int(finite.all(axis=1).argmin())
+        iteration += len(block)
+    return None

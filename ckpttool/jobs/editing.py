@@ -16,6 +16,7 @@ from ckpttool.jobs.progress import OnProgress
 from ckpttool.jobs.saving import Saved, save, writing_output
 from ckpttool.store.access import AnyPath
 from ckpttool.store.discovery import join_stem
+from ckpttool.store.keeping import preview_of
 from ckpttool.store.locate import find
 from ckpttool.store.model_folder import ModelFolder
 from ckpttool.store.references import refuse_entry
@@ -73,8 +74,10 @@ def edit(
     with writing_result as writer:
         stored = edits.read(origin) if stored is None or writer.stamps else stored
         result = edits.named(edits.apply(stored, origin, family))
+        is_same_picture = output is None and not edits.replaces_weights and result.iteration == stored.iteration
+        preview = preview_of(origin) if is_same_picture else None
         with _under_its_name(writer, result) as final:
-            save(final, result, origin, on_progress)
+            save(final, result, origin, on_progress, preview)
     return Edit(Saved.by(final, result), edits, differing_options(stored.options, result.options))
 
 

@@ -9,13 +9,16 @@ from typing import Any
 from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.errors import InputError, concerning
 from ckpttool.families.registry import AnyFamily, known_family
+from ckpttool.formats.leras import is_optimizer_name
 from ckpttool.health.findings import fit_findings
 from ckpttool.jobs import surgery
 from ckpttool.jobs.creation import checked_name
 from ckpttool.jobs.opening import find_source
+from ckpttool.segments import TrainingRecord
 from ckpttool.store.access import AnyPath
 from ckpttool.store.locate import find_all
 from ckpttool.store.location import STATE, Location
+from ckpttool.table import Table
 from ckpttool.tensor import Tensor
 from ckpttool.train.loading import read_stored
 from ckpttool.train.restore import restore
@@ -44,6 +47,10 @@ class Edits:
         if both := [part for part in self.take if part in self.reinit]:
             raise InputError(f"{both[0]} cannot both start afresh and be taken from another model. Choose one.")
 
+    @property
+    def replaces_weights(self) -> bool:
+        return bool(self.use_ema or self.swap_decoders or self.take or not all(map(is_optimizer_name, self.reinit)))
+
     def read(self, location: Location) -> Checkpoint:
         """Damage does not matter in a part that is to be replaced."""
         return read_stored(location, self.options, [*self.reinit, *self.take])
@@ -68,14 +75,27 @@ class Edits:
         for finding in fit_findings(location, checkpoint):
             if finding.is_error:
                 raise finding.damage
-        return replace(
-            checkpoint,
-            iteration=self.iteration or checkpoint.iteration,
-            previews=None if self.strip_previews else checkpoint.previews,
-        )
+        checkpoint = self._with_losses_and_iteration(checkpoint)
+        return replace(checkpoint, previews=None) if self.strip_previews else checkpoint
 
     def named(self, checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint if self.rename is None else replace(checkpoint, name=self.rename)
+
+    def _with_losses_and_iteration(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Set the iteration, and record that other weights make the old losses no measure of the new ones."""
+        if checkpoint.iteration is None:
+            return replace(checkpoint, iteration=self.iteration)
+        record, old, new = TrainingRecord.of(checkpoint), checkpoint.iteration, self.iteration or checkpoint.iteration
+        result = replace(checkpoint, iteration=new)
+        if self.iteration == 1 or (new < old and self.replaces_weights):  # the count starts again
+            result, record = replace(result, loss_history=Table()), replace(record, segments=())
+        changed = record.shifted(new - old)
+        if self.replaces_weights and len(result.loss_history):
+            changed = changed.continuing(new, "", restarts=True)
+        elif self.replaces_weights:
+            changed = replace(changed, dead_outputs=None)
+        has_record = TrainingRecord.of(checkpoint) != TrainingRecord()
+        return changed.stored_in(result) if has_record or changed.segments else result
 
     def _require_model(self, checkpoint: Checkpoint) -> None:
         if checkpoint.family is None and replace(self, use_ema=False) != Edits():

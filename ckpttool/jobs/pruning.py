@@ -1,12 +1,15 @@
 """Thinning out the history."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 from ckpttool.errors import InputError
+from ckpttool.health.collapse import conditions_digest, find_collapse
 from ckpttool.jobs.soundness import is_healthy
+from ckpttool.segments import TrainingRecord
 from ckpttool.store.access import AnyPath
 from ckpttool.store.catalog import AUTOBACKUP, UNKNOWN, Entry, entries_of
 from ckpttool.store.commit import commit
@@ -61,9 +64,24 @@ def _rules(entries: list[Entry], last: int, every: int | None, best: int) -> Ite
     healthy = next(filter(is_healthy, entries), None)
     yield ("newest healthy", [healthy]) if healthy else ("none is healthy", entries)  # each may help a repair
     yield "last", entries[:last]
-    yield "best", sorted((entry for entry in entries if entry.loss is not None), key=lambda e: e.loss or 0)[:best]
+    yield "best", _best_of_each_setting(entries, best) if best else []
     if every:
         yield "every", _first_of_each_span(entries, every)
+
+
+def _best_of_each_setting(entries: list[Entry], count: int) -> list[Entry]:
+    """Return those with the lowest losses for each setting of options and data, as only such losses can be compared."""
+    groups: dict[str | None, list[Entry]] = defaultdict(list)
+    for entry in sorted((entry for entry in entries if entry.loss is not None), key=lambda entry: entry.loss or 0):
+        try:
+            state = entry.location.read().checkpoint
+        except InputError:
+            groups[None].append(entry)
+            continue
+        if not find_collapse(state):
+            segment = TrainingRecord.of(state).latest(state.iteration)
+            groups[segment.conditions if segment else conditions_digest(state.options)].append(entry)
+    return [entry for group in groups.values() for entry in group[:count]]
 
 
 def _first_of_each_span(entries: list[Entry], span: int) -> list[Entry]:

@@ -10,9 +10,7 @@ from ckpttool.store.access import AnyPath
 from ckpttool.store.catalog import LAST_GOOD, Entry, find_entry
 from ckpttool.store.location import Location
 from ckpttool.store.model_folder import with_temporaries
-from ckpttool.store.record import Progress
 from ckpttool.store.remains import find_even_if_lost
-from ckpttool.store.staging import copy_of
 from ckpttool.store.writer import Writer, exclusively
 
 log = logging.getLogger(__name__)
@@ -35,10 +33,9 @@ def restore(path: AnyPath, ref: str | int, *, model: str | None = None, force: b
     with exclusively(location, salvage=True):
         writer = Writer(with_temporaries(location), keep=True)
         entry = find_entry(location, str(ref), is_healthy)
-        contents = {suffix: copy_of(file) for suffix, file in with_temporaries(entry.location).files().items()}
         if ref != LAST_GOOD:  # which was verified in the search
             _verify(location, entry, force)
-        writer.save_files(contents, Progress(entry.iteration, entry.loss), entry.nbytes)
+        writer.restore(entry)
     return Restoration(location.path, entry, writer.kept)
 
 

@@ -35,6 +35,12 @@ def writing_output(output: AnyPath, checkpoint: Checkpoint, force: bool) -> Abst
     return writing(destination(Path(output), checkpoint), overwrite=force, keep=True)
 
 
-def save(writer: Writer, checkpoint: Checkpoint, origin: Location, on_progress: OnProgress | None) -> None:
+def save(
+    writer: Writer,
+    checkpoint: Checkpoint,
+    origin: Location,
+    on_progress: OnProgress | None,
+    preview: bytes | None = None,
+) -> None:
     checkpoint = carried_over(checkpoint, origin, writer.location)
-    writer.save(counted(checkpoint, on_progress), finite_only=checkpoint.family is not None)
+    writer.save(counted(checkpoint, on_progress), preview, finite_only=checkpoint.family is not None)

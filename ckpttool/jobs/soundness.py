@@ -1,13 +1,21 @@
 """Whether a state is one to go back to."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
+from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import InputError
+from ckpttool.health.collapse import find_collapse, latest_rows
 from ckpttool.health.donors import changes_since_kept
 from ckpttool.health.findings import Finding
 from ckpttool.health.verification import Examination, examine, findings_of
-from ckpttool.store.catalog import Entry
+from ckpttool.store.catalog import Entry, entries_of
 from ckpttool.store.record import Progress
+
+_LATER_ENTRIES = 3
 
 
 def harm_in(examination: Examination) -> list[Finding]:
@@ -23,12 +31,35 @@ def entry_findings(entry: Entry) -> list[Finding]:
 
 
 def is_healthy(entry: Entry) -> bool:
+    """Return whether an entry is as it was kept, undamaged, and from before any collapse."""
     try:
         is_as_kept = bool(entry.location.files()) and not any(changes_since_kept(entry))
-        return is_as_kept and not harm_in(examine(entry.location))
+        if not is_as_kept or harm_in(examination := examine(entry.location)):
+            return False
     except InputError:
         return False
+    return not any(_began_to_collapse(examination.checkpoint, later) for later in _later_states(entry))
 
 
 def in_short(finding: Finding) -> str:
     return f"{Path(finding.damage.path).name}: {finding.damage.cause}"
+
+
+def _later_states(entry: Entry) -> Iterator[Checkpoint]:
+    """Yield the model's live state, and those of the next few entries that were trained further."""
+    if entry.owner is None:
+        return
+    further = [each for each in entries_of(entry.owner) if (each.iteration or 0) > (entry.iteration or 0)]
+    nearest = sorted(further, key=lambda each: each.iteration or 0)[:_LATER_ENTRIES]
+    for location in (entry.owner, *(each.location for each in nearest)):
+        with suppress(InputError):
+            yield location.read().checkpoint
+
+
+def _began_to_collapse(state: Checkpoint, later: Checkpoint) -> bool:
+    """Return whether a later state of the same run dates its collapse to before this one, which hardly shows it."""
+    age, (rows, _), (own_rows, _) = (later.iteration or 0) - (state.iteration or 0), *map(latest_rows, (later, state))
+    if not (0 < age < len(rows) and len(own_rows) and np.array_equal(rows[-1 - age], own_rows[-1])):
+        return False
+    collapse = find_collapse(later)
+    return collapse is not None and (state.iteration or 0) > collapse.last_good

@@ -1,35 +1,62 @@
 """Training a stored model on."""
 
+import gc
 import logging
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from itertools import count
 from pathlib import Path
 from typing import Any, get_args
 
 from ckpttool.data.order import Sampling
-from ckpttool.errors import InputError, suggest
+from ckpttool.errors import InputError, WorkError, suggest
 from ckpttool.families.registry import AnyFamily
+from ckpttool.health.collapse import conditions_digest
+from ckpttool.health.remedies import command_line
 from ckpttool.jobs.adapting import carried_over
 from ckpttool.jobs.opening import find_source
+from ckpttool.seeding import derive
 from ckpttool.store.access import AnyPath
 from ckpttool.store.destinations import training_destination
 from ckpttool.store.location import Location
 from ckpttool.store.references import refuse_entry
 from ckpttool.store.site import PREVIEW
 from ckpttool.store.writer import Writer, writing
+from ckpttool.train.guard import CollapseGuard, OnCollapse
 from ckpttool.train.live_model import LiveModel
 from ckpttool.train.loading import read_stored
+from ckpttool.train.monitor import LossMonitor
 from ckpttool.train.observer import Observer, Outcome
 from ckpttool.train.placement import Placement
 from ckpttool.train.precision import Precision
 from ckpttool.train.restore import Restored, restore
 from ckpttool.train.run import Run
+from ckpttool.train.saver import Saves
 from ckpttool.train.schedule import DEFAULT_SAVE_EVERY, SaveSchedule
-from ckpttool.train.sources import batch_source
+from ckpttool.train.sources import batch_source, data_digest
+
+_MOST_ROLLBACKS = 3
 
 log = logging.getLogger(__name__)
+
+
+class CollapseError(WorkError):
+    """A run ended because its model collapsed. `outcome` tells how far it got."""
+
+    def __init__(self, message: str, outcome: Outcome) -> None:
+        super().__init__(message)
+        self.outcome = outcome
+
+
+@dataclass(frozen=True)
+class _Start:
+    """A stored state, and the changes with which training goes on from it."""
+
+    location: Location
+    options: Mapping[str, Any] = field(default_factory=dict)
+    reinit: Collection[str] = ()
 
 
 class Session:
@@ -58,17 +85,13 @@ class Session:
     ) -> None:
         if precision not in get_args(Precision):
             raise InputError(f"There is no precision {precision!r}. {suggest(precision, get_args(Precision))}")
-        placement = Placement(device)
+        self._placement, self._precision, self._accumulate = Placement(device), precision, accumulate
+        self._family, self._shuffle = family, shuffle
+        self._data = [Path(each) if each else None for each in (src, dst, data)]
         self._path, self._location = Path(path), find_source(path, model)
         self._stamps = self._location.stamps()
-        stored = read_stored(self._location, options, reinit)
-        restored = restore(stored, self._location, options=options or {}, reinit=reinit, seed=seed, family=family)
-        restored = _with_even_batch(restored, placement.replicas, accumulate)
-        built, cluster = restored.model, placement.cluster
-        in_order_from = None if shuffle else built.batch_number(restored.state.iteration or 0)
-        sampling = Sampling(restored.seed, built.options.batch_size, in_order_from, cluster.rank, cluster.workers)
-        source = batch_source(built, sampling, *(Path(each) if each else None for each in (src, dst, data)))
-        self._live = LiveModel(self._location.path, restored, source, placement, precision, accumulate)
+        self._start = _Start(self._location, options or {}, reinit)
+        self._live = self._load(self._start, seed)
         self._is_unsaved = bool(options or reinit or seed is not None)
 
     @property
@@ -81,7 +104,7 @@ class Session:
 
     def preview(self) -> bytes | None:
         """A PNG picture of what the model makes of a few fixed samples, if its family draws one."""
-        return self._live.preview()
+        return self._live.preview().png
 
     def train(
         self,
@@ -95,38 +118,135 @@ class Session:
         background: bool = True,
         tensorboard: AnyPath | None = None,
         observer: Observer | None = None,
+        on_collapse: OnCollapse | None = None,
     ) -> Outcome:
         """Train `steps` more or up to iteration `until`, whichever comes first; with neither, up to `target_iter`.
 
         Saves in place or to `output`, in the `background` where memory allows. The history gets the state from
         before the run, and the run's last `keep` earlier saves.
+
+        `on_collapse` says what follows a collapse that lasts: "stop" (the default for DeepFaceLab's families),
+        "rollback" to the last good save, or "continue" (the default for a user's own family).
+
+        Raises:
+            InputError: The run was refused, and nothing has changed.
+            WorkError: A save failed, or the run stopped at a collapse. The last good save is intact.
         """
-        live, first = self._live, self.iteration
-        if live.is_torn:
-            raise InputError(f"{self._path}: this session's last step broke off midway. Start a new one.")
+        first = self.iteration
+        if self._live.is_torn:
+            raise InputError(f"{self._path}: this session's last step broke off midway or collapsed. Start a new one.")
+        on_collapse = self._checked(on_collapse)
         bounds = [bound for bound in (None if steps is None else first + steps, until) if bound is not None]
-        last = min(bounds, default=live.model.options.target_iter or None)
+        last = min(bounds, default=self._live.model.options.target_iter or None)
         target = self._target(output)
+        in_place = target.site.is_same(self._location.site)
         # Taking the lock finishes an interrupted save, which moves the files that the weights are yet to come from.
         # And workers that have met learn at once if the chief then refuses.
-        if self._location.site.manifest.exists() or live.placement.cluster.workers > 1:
-            _ = live.trainer
+        if self._location.site.manifest.exists() or self._placement.cluster.workers > 1:
+            _ = self._live.trainer
         with self._writing(target, overwrite=force or output is None, keep=keep) as writer:
-            is_unsaved = self._is_unsaved or not target.site.is_same(self._location.site)
-            drops_previews = carried_over(live.state, self._location, target).previews is None
-            logs, schedule = Path(tensorboard) if tensorboard else None, SaveSchedule(save_every)
-            run = Run(
-                live, last, writer, schedule, observer or Observer(), is_unsaved, drops_previews, background, logs
-            )
+            is_unsaved = self._is_unsaved or not in_place
+            drops_previews = carried_over(self._live.state, self._location, target).previews is None
+            started_here = target.site.is_same(self._start.location.site)
+
+            def new_run(*, is_first: bool) -> Run:
+                saves = None
+                if writer:
+                    guard = CollapseGuard(self._live, writer, on_collapse, started_here=started_here)
+                    how = {"is_unsaved": is_unsaved, "drops_previews": drops_previews, "background": background}
+                    saves = Saves(self._live, writer, guard, SaveSchedule(save_every), **how)
+                logs = Path(tensorboard) if tensorboard else None
+                return Run(self._live, last, saves, observer or Observer(), logs, announces_start=is_first)
+
+            outcome, failure = Outcome(target.path, 0, first, {}), None
             if is_unsaved or last is None or first < last:
                 self._is_unsaved = True
-                run.train()
-                self._is_unsaved = not target.site.is_same(self._location.site)
-        outcome = Outcome(target.path, self.iteration - first, self.iteration, run.losses)
-        if writer is None or not writer.saves:
-            return outcome
-        preview = target.site.path(PREVIEW)
-        return replace(outcome, saves=writer.saves, preview=preview if preview.is_file() else None, kept=writer.kept)
+                outcome, failure = self._train_through_collapses(new_run, outcome, writer, on_collapse)
+                self._is_unsaved = not in_place
+        if writer and writer.saves:
+            self._start, preview = _Start(target), target.site.path(PREVIEW)
+            preview_path = preview if preview.is_file() else None
+            outcome = replace(outcome, saves=writer.saves, preview=preview_path, kept=writer.kept)
+        if failure:
+            self._live.is_torn = True
+            raise CollapseError(f"{target.path}: {failure}", outcome)
+        return outcome
+
+    def _load(self, start: _Start, seed: int | None) -> LiveModel:
+        location, options, reinit, placement = start.location, start.options, start.reinit, self._placement
+        stored = read_stored(location, options, reinit)
+        restored = restore(stored, location, options=options, reinit=reinit, seed=seed, family=self._family)
+        restored = _with_even_batch(restored, placement.replicas, self._accumulate)
+        built, state, cluster = restored.model, restored.state, placement.cluster
+        in_order_from = None if self._shuffle else built.batch_number(state.iteration or 0)
+        sampling = Sampling(restored.seed, built.options.batch_size, in_order_from, cluster.rank, cluster.workers)
+        source = batch_source(built, sampling, *self._data)
+        conditions = conditions_digest(state.options, data_digest(self._data))
+        restarts = any(part in built.networks for part in reinit)
+        monitor = LossMonitor(built, state, conditions, restarts=restarts)
+        return LiveModel(location.path, restored, source, placement, self._precision, self._accumulate, monitor)
+
+    def _checked(self, on_collapse: OnCollapse | None) -> OnCollapse:
+        if on_collapse not in (None, *get_args(OnCollapse)):
+            advice = suggest(str(on_collapse), get_args(OnCollapse))
+            raise InputError(f"on_collapse cannot be {on_collapse!r}. {advice}")
+        if on_collapse == "rollback" and self._placement.cluster.workers > 1:
+            raise InputError("A rollback needs the chief's saves, which other machines lack. Use --on-collapse stop.")
+        return on_collapse or ("stop" if self._live.judges_outputs else "continue")
+
+    def _train_through_collapses(
+        self, new_run: Callable[..., Run], outcome: Outcome, writer: Writer | None, on_collapse: OnCollapse
+    ) -> tuple[Outcome, str | None]:
+        """Train, and roll back as often as is allowed. Return the outcome, and why the run failed if it did."""
+        first, furthest, fruitless = self.iteration, -1, 0
+        for attempt in count():
+            run = new_run(is_first=not attempt)
+            began_at = self.iteration
+            run.train()
+            guard = run.saves.guard if run.saves else None
+            collapses = outcome.collapses + tuple(guard.reports if guard else ())
+            steps = outcome.steps + self.iteration - began_at
+            outcome = Outcome(outcome.path, steps, self.iteration, run.losses, collapses=collapses)
+            if not run.has_collapsed:
+                break
+            if not (guard and guard.collapse and writer):
+                return outcome, "the model collapsed, so the chief ended the run. Its output says more."
+            collapse, good = guard.collapse, guard.last_good
+            guard.go_back()
+            is_own_save = good not in (None, writer.copy_of_original)
+            good_iteration = (good.iteration or 0) if good and is_own_save else first
+            # Progress is a good save from beyond the point at which the model collapsed before.
+            fruitless = 0 if good_iteration >= furthest else fruitless + 1
+            furthest = max(furthest, collapse.iteration)
+            outcome = replace(outcome, iteration=good_iteration)
+            may_roll_back = on_collapse == "rollback" and not (run.was_stopped or guard.was_dead_at_start)
+            if not may_roll_back or fruitless >= _MOST_ROLLBACKS:
+                return outcome, self._explained(guard, writer.location, has_rolled_back=attempt > 0)
+            log.warning("The model has collapsed: %s. Going back to iteration %s.", collapse, f"{good_iteration:,}")
+            # The state from before the run lacks the changes that the run began with.
+            start = _Start(writer.location) if is_own_save else self._start
+            seed = derive(self._live.seed, "rollback") % 2**31
+            del run, guard
+            self._live = self._load(start, seed)
+            gc.collect()  # frees the old variables, which the graphs hold in cycles, before the new ones are made
+        return outcome, None
+
+    def _explained(self, guard: CollapseGuard, target: Location, *, has_rolled_back: bool) -> str:
+        if guard.was_dead_at_start:
+            go_back = command_line("restore", self._location, "last-good")
+            return (
+                f"the model had collapsed before this run, and did not recover: {guard.collapse}. Nothing was saved. "
+                f"Go back with `{go_back}`, or put back a copy of your own."
+            )
+        if good := guard.last_good:
+            state = f"The model is the last good save, of iteration {good.iteration or 0:,}, also kept as {good.id}."
+        else:
+            state = f"No save from before that is kept at {target.path}. The run began from {self._path}."
+        other_batches = "" if has_rolled_back else ", or --on-collapse rollback to retry with other batches"
+        return (
+            f"the model collapsed{' again' * has_rolled_back}: {guard.collapse}. Training stopped. {state} "
+            f"Try a lower --set lr=RATE, --set clipnorm=1, or less GAN or style power{other_batches}."
+        )
 
     def _target(self, output: AnyPath | None) -> Location:
         refuse_entry(self._path if output is None else Path(output))

@@ -6,9 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import CkptError, InputError, WorkError
+from ckpttool.health.collapse import conditions_digest, find_collapse, latest_rows, steps_up
 from ckpttool.health.verification import Examination, examine
 from ckpttool.jobs.soundness import harm_in, in_short
+from ckpttool.segments import TrainingRecord
 from ckpttool.store import disk
 from ckpttool.store.access import AnyPath
 from ckpttool.store.catalog import Entry, entries_of, entry_by_id, moved
@@ -67,6 +70,7 @@ class Watcher:
         self._reported: Stamps | None = None
         self._finished: Stamps = {}
         self._unfinished: Stamps | None = None
+        self._record, self._last_seen = TrainingRecord(), 0
 
     def sightings(self, interval: float) -> Iterator[Sighting]:
         while True:
@@ -129,14 +133,34 @@ class Watcher:
         files = copy_files(location, give_way)
         self._require_same(stamps)
         examination = examine(moved(location, site.within(site.keeping)))  # the copy, so that the live files are free
+        collapse = find_collapse(examination.checkpoint, self._observed(examination.checkpoint))
         if harm_in(examination):
             return _verdict(examination)
+        if collapse:
+            return Sighting(examination.checkpoint.iteration, harm=[f"{collapse}, and stayed there"])
         earlier = [entry for entry in entries_of(location) if entry.reason == _REASON]
         if earlier and (record := read_record(earlier[0].path)) and record.files == files:
             return Sighting(earlier[0].iteration, earlier[0])
         record = Record(_REASON, site.stem, files, Progress.of(examination.checkpoint))
         entry_id = add_entry(site, site.keeping, record, [entry.id for entry in earlier[self.keep - 1 :]])
         return Sighting(record.progress.iteration, entry_by_id(location, entry_id))
+
+    def _observed(self, save: Checkpoint) -> TrainingRecord:
+        """Return the segments that this watcher has seen, up to a new save.
+
+        DeepFaceLab takes other options or faces only when it starts, which it does from a save. So nothing changed
+        between two saves in a row, and nothing at a save either, unless the options or the loss differ right after it.
+        """
+        previous, self._last_seen = self._last_seen, save.iteration or 0
+        if not 0 < previous <= self._last_seen:  # the first save, or one after a restore
+            self._record = TrainingRecord()
+        elif previous < self._last_seen:
+            rows, first = latest_rows(save)
+            record = self._record.continuing(previous, conditions_digest(save.options))
+            if steps_up(rows, previous + 1 - first):
+                record = record.split_after(previous)
+            self._record = record.extended_to(self._last_seen)
+        return self._record
 
     def _require_same(self, stamps: Stamps) -> None:
         if self._stamps() != stamps:

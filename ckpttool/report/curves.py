@@ -1,13 +1,13 @@
 """A loss history of any length as charts of a fixed size, in which one iteration's spike still shows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.families.registry import loss_names
-from ckpttool.health.losses import find_collapse
+from ckpttool.health.collapse import find_collapse
 from ckpttool.report.axes import LARGEST, Axis, Tick
 from ckpttool.table import Table
 from ckpttool.tensor import Array
@@ -65,7 +65,7 @@ class Curve:
 def loss_curves(checkpoint: Checkpoint) -> list[Curve]:
     history = checkpoint.loss_history
     last = min(max(checkpoint.iteration or 0, len(history)), _LAST_ITERATION)
-    collapse = find_collapse(history, last)
+    collapse = find_collapse(replace(checkpoint, iteration=last))
 
     def chart(column: int, rows: int, ticks: int) -> Chart | None:
         buckets = buckets_of(history, column, rows)

@@ -4,7 +4,7 @@ import heapq
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -35,6 +35,8 @@ class Entry:
     iteration: int | None = None
     loss: float | None = None
     label: str | None = None
+    owner: Location | None = field(default=None, compare=False, repr=False)
+    """The model in whose history it is."""
 
     @property
     def path(self) -> Path:
@@ -45,7 +47,8 @@ def entries_of(location: Location) -> list[Entry]:
     """Newest first. Reads only records and summaries, so an autobackup has no loss here."""
     kept = [_entry(location, entry_id, folder) for entry_id, folder in reversed(history.by_id(location.site).items())]
     backups = [_autobackup(location, folder) for folder in _newest_first(location.backups())]
-    return list(heapq.merge(kept, backups, key=lambda entry: entry.time, reverse=True))
+    entries = heapq.merge(kept, backups, key=lambda entry: entry.time, reverse=True)
+    return [replace(entry, owner=location) for entry in entries]
 
 
 def find_entry(location: Location, ref: str, is_good: Callable[[Entry], bool]) -> Entry:

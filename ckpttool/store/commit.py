@@ -7,7 +7,7 @@
 While a manifest stands, readers look through it (`pending_changes`) and the next writer finishes it (`recovery`).
 """
 
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 from ckpttool.store import disk, entry_ids
@@ -70,15 +70,20 @@ def _replace_files(site: Site, manifest: Manifest) -> None:
         if suffix == manifest.last:
             disk.sync_folder(site.sidecar)
             disk.sync_folder(site.folder)
-        # On Windows a viewer may hold the preview open, which must not stand in the model's way.
-        with suppress(PermissionError) if suffix == PREVIEW else nullcontext():
+        with _unless_viewed(suffix):
             disk.replace(staged, site.path(suffix))
     disk.sync_folder(site.folder)
-    if removals := [site.path(suffix) for suffix in _still_to_remove(site, manifest)]:
-        for path in removals:
-            disk.remove(path)
-        for folder in sorted({path.parent for path in removals}):
-            disk.sync_folder(folder)
+    removals = _still_to_remove(site, manifest)
+    for suffix in removals:
+        with _unless_viewed(suffix):
+            disk.remove(site.path(suffix))
+    for folder in sorted({site.path(suffix).parent for suffix in removals}):
+        disk.sync_folder(folder)
+
+
+def _unless_viewed(suffix: str) -> AbstractContextManager[None]:
+    """On Windows a viewer may hold the preview open, which must not stand in the model's way."""
+    return suppress(PermissionError) if suffix == PREVIEW else nullcontext()
 
 
 def _still_to_remove(site: Site, manifest: Manifest) -> list[str]:

@@ -12,6 +12,7 @@ import numpy as np
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.formats.bounds import read_json
 from ckpttool.formats.source import Source
+from ckpttool.segments import TrainingRecord
 from ckpttool.store import disk
 from ckpttool.store.staging import MALFORMED, Receipt, content_of, read_receipts, write_durably
 
@@ -24,13 +25,17 @@ _LOSS_ROWS = 100
 class Progress:
     iteration: int | None = None
     loss: float | None = None
-    """The mean of all losses over the last iterations, if it is finite. A single batch's is mostly noise."""
+    """The mean of all losses over the last iterations of one segment, if finite. A single batch's is mostly noise."""
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Progress":
         *_, rows = checkpoint.loss_history.blocks()
+        record = TrainingRecord.of(checkpoint)
+        segment = record.latest(checkpoint.iteration)
+        rows = rows[-min(_LOSS_ROWS, len(segment) if segment else _LOSS_ROWS) :]
+        losses = rows[:, [column for column in range(rows.shape[1]) if column not in record.metrics]]
         with np.errstate(over="ignore", invalid="ignore"):
-            loss = float(rows[-_LOSS_ROWS:].mean()) if rows.size else None
+            loss = float((losses if losses.size else rows).mean()) if rows.size else None
         return cls(checkpoint.iteration, _finite(loss))
 
 

@@ -32,7 +32,7 @@ def renaming(old: Writer, stem: str) -> Iterator[Writer]:
     _require_free(new)
     with writing(new, overwrite=False, keep=False) as writer, transaction(old.location):
         # A copy, since links would be shared with live files for as long as the old model stands.
-        files = copy_files(old.location, lambda _size: None)
+        files = copy_files(old.location)
         record = Record("replaced", old.site.stem, files, progress_of(old.location))
         yield writer
         if old.location.stamps() != old.stamps:

@@ -2,6 +2,7 @@
 
 import errno
 import threading
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -12,16 +13,18 @@ from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.errors import CkptError, InputError, WorkError
 from ckpttool.formats.source import read_only
 from ckpttool.store import commit, disk, entry_ids
-from ckpttool.store.keeping import add_entry, progress_of, take_over_files
+from ckpttool.store.catalog import Entry, entries_of, entry_by_id
+from ckpttool.store.keeping import add_entry, copy_files, preview_of, progress_of, take_over_files
 from ckpttool.store.location import Location
 from ckpttool.store.lock import locked
 from ckpttool.store.manifest import Manifest, fingerprint, publish
+from ckpttool.store.model_folder import with_temporaries
 from ckpttool.store.read_only import ReadOnly
 from ckpttool.store.record import Progress, Record, write_record
 from ckpttool.store.recovery import OUT_OF_SPACE, recover, transaction
 from ckpttool.store.site import PREVIEW
 from ckpttool.store.spelling import refuse_other_spelling
-from ckpttool.store.staging import Content, Receipt, content_of, stage
+from ckpttool.store.staging import Content, Receipt, content_of, copy_of, stage
 from ckpttool.tensor import Array, Tensor
 
 
@@ -34,15 +37,19 @@ class Writer:
         self.saves = 0
         self.kept: str | None = None
         """The id under which the history has what was first replaced."""
+        self.copy_of_original: Entry | None = None
+        """The entry that `protect` made of what was there before the first save, if it made one."""
         self.stamps = location.stamps()
         self._seen = self._fingerprints()
         self._keep, self._recent = keep, recent
         self._recent_ids: list[str] = []
         self._last_save: tuple[dict[str, Receipt], Progress] | None = None
+        self._copy_of_live: Entry | None = None
+        self._protections: Counter[str] = Counter()
         self._turn, self._is_closed = threading.Lock(), False
 
     def save(self, checkpoint: Checkpoint, preview: bytes | None = None, *, finite_only: bool = False) -> None:
-        """Replace what is there, whole or not at all. `preview` is a PNG picture for the sidecar."""
+        """Replace what is there, whole or not at all. `preview` is a PNG picture to replace the last one."""
         if finite_only or self.stamps:
             checkpoint = checkpoint.map(self._finite)
         self.save_files(self.location.contents(checkpoint), Progress.of(checkpoint), checkpoint.nbytes, preview)
@@ -68,14 +75,63 @@ class Writer:
             entry_id = next(entry_ids.unused(self.site))
             recent = [*self._recent_ids, entry_id] if reason == "training" else []
             adds = {f"{entry_id}-{reason}": self.site.keeping.name} if reason else {}
-            manifest = Manifest(self.site.stem, staged, self._fingerprints(), adds, recent[: -self._recent])
+            before = self._fingerprints()
+            if not preview and (stale := fingerprint(self.site.path(PREVIEW))):  # it shows the model that goes
+                before[PREVIEW] = stale
+            manifest = Manifest(self.site.stem, staged, before, adds, recent[: -self._recent])
             publish(self.site, manifest)
+            self._copy_of_live = None
             if reason == "replaced":
                 self.kept = entry_id
             self._last_save, self._recent_ids = (receipts, progress), recent[-self._recent :]
             commit.apply(self.site, manifest)
             self._confirm(receipts)
             self.saves += 1
+
+    def restore(self, entry: Entry) -> None:
+        """Put the files of an entry of the history back, byte for byte, unless they are the live ones already."""
+        if entry == self._copy_of_live:
+            return
+        contents = {suffix: copy_of(file) for suffix, file in with_temporaries(entry.location).files().items()}
+        self.save_files(contents, Progress(entry.iteration, entry.loss), entry.nbytes, preview_of(entry.location))
+        self._copy_of_live = entry
+
+    def protect(self, last_iteration: int, label: str, *, with_original: bool) -> Entry | None:
+        """Copy this writer's newest save up to `last_iteration` into a labelled entry, which nothing prunes.
+
+        With `with_original`, what was there before its first save is the last resort. Returns None if there is none.
+        """
+        with self._taking_turn(), transaction(self.location):
+            is_live_good = self._copy_of_live or (
+                (self._last_save[1].iteration or 0) <= last_iteration if self._last_save else with_original
+            )
+            if is_live_good:
+                progress = self._last_save[1] if self._last_save else progress_of(self.location)
+                entry = self._copy_of_live or self._labelled_copy(self.location, progress, label)
+                self._copy_of_live, is_original = entry, not self._last_save
+            elif save := self._earlier_save(last_iteration, with_original):
+                entry = self._labelled_copy(save.location, Progress(save.iteration, save.loss), label)
+                is_original = save.id == self.kept
+            else:
+                return None
+        self._protections[entry.id] += 1
+        if is_original:
+            self.copy_of_original = entry
+        return entry
+
+    def release(self, entry: Entry) -> None:
+        """Undo one call of `protect`. The last one drops the entry."""
+        self._protections[entry.id] -= 1
+        if not self._protections[entry.id]:
+            self._copy_of_live = None
+            self._drop([entry.id])
+
+    def drop_saves(self, iterations: range) -> None:
+        """Drop those of this writer's earlier saves that are of these iterations."""
+        own = (entry for entry in entries_of(self.location) if entry.id in self._recent_ids)
+        if ids := [entry.id for entry in own if (entry.iteration or 0) in iterations]:
+            self._drop(ids)
+            self._recent_ids = [each for each in self._recent_ids if each not in ids]
 
     def close(self) -> None:
         """Wait for a save in another thread and allow no more, so that none outlasts the lock."""
@@ -88,6 +144,21 @@ class Writer:
             if self._is_closed:
                 raise WorkError(f"{self.location.path}: not saved, because this writer has given up its lock.")
             yield
+
+    def _drop(self, ids: list[str]) -> None:
+        with self._taking_turn(), transaction(self.location):
+            commit.commit(self.site, Manifest(self.site.stem, drops=ids))
+
+    def _earlier_save(self, last_iteration: int, with_original: bool) -> Entry | None:
+        for entry in entries_of(self.location):
+            is_own_save = entry.id in self._recent_ids and (entry.iteration or 0) <= last_iteration
+            if is_own_save or (with_original and entry.id == self.kept):
+                return entry
+        return None
+
+    def _labelled_copy(self, source: Location, progress: Progress, label: str) -> Entry:
+        record = Record("snapshot", source.site.stem, copy_files(source, owner=self.site), progress, label)
+        return entry_by_id(self.location, add_entry(self.site, self.site.keeping, record))
 
     def _draft_entry(self) -> str | None:
         """Make ready to keep the state that is about to be replaced, and say why. None if it is not kept."""

@@ -11,16 +11,22 @@ import numpy as np
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.data.batches import Batch, BatchSource
 from ckpttool.errors import InputError, WorkError
+from ckpttool.families.dfl.base import DflFamily
 from ckpttool.seeding import derive
 from ckpttool.tensor import in_memory
 from ckpttool.text import some_of
 from ckpttool.train import snapshot
+from ckpttool.train.monitor import LossMonitor
 from ckpttool.train.phase import Setup
 from ckpttool.train.placement import HOST, Placement
 from ckpttool.train.precision import SCALES_KEY, Precision, dtype_for
-from ckpttool.train.preview import Previewer
+from ckpttool.train.preview import Preview, Previewer
 from ckpttool.train.restore import Restored
 from ckpttool.train.trainer import Trainer
+
+
+class NonFiniteLossError(WorkError):
+    """The loss turned NaN or infinite although the batch was finite."""
 
 
 class LiveModel:
@@ -32,10 +38,11 @@ class LiveModel:
         placement: Placement,
         precision: Precision,
         pieces: int,
+        monitor: LossMonitor,
     ) -> None:
         self.model, self.state = restored.model, _detached(restored.state)
-        self.source, self.placement = source, placement
-        self._path, self._seed, self._precision, self._pieces = path, restored.seed, precision, pieces
+        self.source, self.placement, self.monitor = source, placement, monitor
+        self._path, self.seed, self._precision, self._pieces = path, restored.seed, precision, pieces
         self._new_losses: list[list[float]] = []
         self.is_torn = False
         """Whether a step began and did not end well, so that the weights belong to no iteration."""
@@ -48,18 +55,23 @@ class LiveModel:
     def nbytes(self) -> int:
         return sum(holder.as_part(name).nbytes for name, holder in self.model.parts.items())
 
+    @property
+    def judges_outputs(self) -> bool:
+        """Whether its previews can show a collapse."""
+        return isinstance(self.model, DflFamily)
+
     @cached_property
     def trainer(self) -> Trainer:
         dtype = dtype_for(self._precision, self.placement.devices.values())
         self._require_agreement(dtype)
         slots_on_host = self.model.slots_on_host and not self.placement.is_host_alone
-        setup = Setup(self.placement, self._seed, self._pieces, dtype, slots_on_host)
+        setup = Setup(self.placement, self.seed, self._pieces, dtype, slots_on_host)
         scales = self.state.extras.get(SCALES_KEY)
         return Trainer(self.model, setup, scales if isinstance(scales, dict) else None)
 
     @cached_property
     def previewer(self) -> Previewer:
-        return Previewer(self.model, self.source)
+        return Previewer(self.model, self.source.batch(0))
 
     def evaluate(self) -> dict[str, float]:
         batch = self.source.batch(self.iteration)
@@ -72,6 +84,7 @@ class LiveModel:
         result = self.trainer.step(batch, self.iteration)
         self._require_finite(result.losses | result.objectives, batch)
         self._new_losses.append(list(result.losses.values()))
+        self.monitor.add(self._new_losses[-1])
         self.is_torn = False
         return result.losses
 
@@ -79,28 +92,35 @@ class LiveModel:
         """Of each optimizer's last step."""
         return {name: each.rate(max(int(each.iters.read()) - 1, 0)) for name, each in self.model.optimizers.items()}
 
-    def preview(self) -> bytes | None:
-        _ = self.trainer
-        return self.previewer.png(snapshot.take(self.model), next(iter(self.placement.devices)))
+    def current_state(self) -> Checkpoint:
+        """Bring all that a checkpoint holds besides the model's own parts up to this iteration, and return it."""
+        state = self.state
+        if self._new_losses:
+            state = replace(state, iteration=self.iteration, loss_history=state.loss_history.extended(self._new_losses))
+        self.state, self._new_losses = self.monitor.record.stored_in(state), []
+        return self.state
 
-    def capture(self, *, lasting: bool) -> tuple[Checkpoint, Callable[[], bytes | None]]:
-        """The whole state, and a way to draw its preview.
+    def preview(self) -> Preview:
+        _ = self.trainer
+        return self.previewer.draw(snapshot.take(self.model), next(iter(self.placement.devices)), self.current_state())
+
+    def capture(self, *, lasting: bool) -> tuple[Checkpoint, Callable[[], Preview]]:
+        """Return the whole state, and a function that draws its preview.
 
         Only a `lasting` one may be used after the next step: once, and after the preview is drawn.
         """
-        history = self.state.loss_history.extended(self._new_losses)
-        extras = self.state.extras | ({SCALES_KEY: scales} if (scales := self.trainer.loss_scales) else {})
-        self.state = replace(self.state, iteration=self.iteration, loss_history=history, extras=extras)
-        self._new_losses = []
+        state = self.current_state()
+        if scales := self.trainer.loss_scales:
+            state = replace(state, extras=state.extras | {SCALES_KEY: scales})
         if not lasting:  # read one weight at a time, for memory may be short
-            return Restored(self.model, self.state, self._seed).checkpoint(), self.preview
+            return Restored(self.model, state, self.seed).checkpoint(), self.preview
         values = snapshot.take(self.model, HOST)
-        checkpoint = self.state.with_parts([*snapshot.parts_of(self.model, values), *self.state.parts.values()])
-        return checkpoint, lambda: self.previewer.png(values, HOST)
+        checkpoint = state.with_parts([*snapshot.parts_of(self.model, values), *state.parts.values()])
+        return checkpoint, lambda: self.previewer.draw(values, HOST, state)
 
     def _require_agreement(self, dtype: str) -> None:
         last_losses = self.state.loss_history.values[-1:].tobytes().hex()
-        facts = (self.iteration, self._seed, last_losses, repr(self.state.options), self._pieces, dtype)
+        facts = (self.iteration, self.seed, last_losses, repr(self.state.options), self._pieces, dtype)
         if len(set(self.placement.gather(derive(self.placement.replicas, *facts)))) > 1:
             raise InputError(
                 f"{self._path}: the workers differ in the model's iteration, seed or options, or in their flags. "
@@ -116,7 +136,7 @@ class LiveModel:
             advice = "Try --precision float32, or look for NaN with `ckpt verify`."
         else:
             advice = "Look for NaN with `ckpt verify`, or try --set clipnorm=1."
-        raise WorkError(
+        raise (WorkError if arrays else NonFiniteLossError)(
             f"{self._path}: the loss is not finite at iteration {self.iteration + 1:,}, "
             f"so training stopped and the last save is intact. {advice}"
         )

@@ -21,6 +21,17 @@ class Observer:
 
 
 @dataclass(frozen=True)
+class CollapseReport:
+    """A collapse that lasted: its first `iteration`, and the loss `before` it and `after`."""
+
+    iteration: int
+    before: float
+    after: float
+    kept: str | None
+    """The id under which the history has the last good save, if the run's destination had one."""
+
+
+@dataclass(frozen=True)
 class Outcome:
     path: Path
     steps: int
@@ -31,3 +42,4 @@ class Outcome:
     preview: Path | None = None
     kept: str | None = None
     """The id under which the history has the state from before the run."""
+    collapses: tuple[CollapseReport, ...] = ()

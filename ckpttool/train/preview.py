@@ -1,39 +1,63 @@
-"""The picture that shows how far a model has come."""
+"""The picture that shows how far a model has come, and what it says about a collapse."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ckpttool.backend import Value, tf
-from ckpttool.data.batches import BatchSource
+from ckpttool.checkpoint import Checkpoint
+from ckpttool.families.dfl import previews
+from ckpttool.families.dfl.base import DflFamily
 from ckpttool.families.family import Family, Inputs
 from ckpttool.families.user import blaming
+from ckpttool.health.collapse import once_did_better
 from ckpttool.nn.weight import Weight, standing_in
+from ckpttool.tensor import Array
 from ckpttool.train.snapshot import Snapshot
 
-_SAMPLES = 4
+SAMPLES = 4
+
+
+@dataclass(frozen=True)
+class Preview:
+    png: bytes | None = None
+    """None if the family draws no picture."""
+    symptom: str | None = None
+    """What shows that the model has collapsed, if anything does."""
 
 
 class Previewer:
-    """Shows the same samples in every run, so that two previews can be compared."""
+    """Draws the first samples of one batch, so that two previews can be compared."""
 
-    def __init__(self, model: Family, source: BatchSource) -> None:
+    def __init__(self, model: Family, batch: Mapping[str, Array]) -> None:
         self._model = model
-        self._batch = {name: array[:_SAMPLES] for name, array in source.batch(0).items()}
+        self._batch = {name: array[:SAMPLES] for name, array in batch.items()}
         self._weights: list[Weight] = []
 
-    def png(self, snapshot: Snapshot, device: str) -> bytes | None:
-        """Computes with the snapshot alone, so it can neither change the model nor be disturbed by training."""
+    def draw(self, snapshot: Snapshot, device: str, state: Checkpoint) -> Preview:
+        """Compute with the snapshot alone, so that training can go on meanwhile. `state` has its loss history."""
         import cv2
 
         self._weights = list(snapshot)
         with blaming(type(self._model)), tf.device(device):
             picture = self._graph(list(snapshot.values()), self._batch)
         if picture is None:
+            return Preview()
+        sheet = picture.numpy()
+        pixels = (np.nan_to_num(sheet).clip(0, 1) * 255).round().astype(np.uint8)
+        return Preview(cv2.imencode(".png", pixels)[1].tobytes(), self._symptom(sheet, state))
+
+    def _symptom(self, sheet: Array, state: Checkpoint) -> str | None:
+        if not isinstance(self._model, DflFamily):  # ckpt does not know what a user's own picture should look like
             return None
-        pixels = (np.nan_to_num(picture.numpy()).clip(0, 1) * 255).round().astype(np.uint8)
-        return cv2.imencode(".png", pixels)[1].tobytes()
+        symptom = previews.symptom_in(sheet, self._model)
+        # A sound mask model may find no face in any of the samples, so its own losses must show the harm.
+        must_have_risen = previews.draws_masks(self._model)
+        is_young = symptom == previews.CONSTANT and not once_did_better(state, must_have_risen=must_have_risen)
+        return None if is_young else symptom
 
     @cached_property
     def _graph(self) -> Any:

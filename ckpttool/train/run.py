@@ -3,51 +3,65 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from enum import IntEnum
 from pathlib import Path
 
 from ckpttool.data.batches import Batch, prefetch
 from ckpttool.errors import InputError, WorkError
-from ckpttool.store.writer import Writer
-from ckpttool.train.live_model import LiveModel
-from ckpttool.train.memory import has_room_for
+from ckpttool.train.live_model import LiveModel, NonFiniteLossError
 from ckpttool.train.observer import Observer
-from ckpttool.train.saver import Saved, Saver
-from ckpttool.train.schedule import SaveSchedule
+from ckpttool.train.saver import Saved, Saves
 from ckpttool.train.tensorboard import Board
 
 log = logging.getLogger(__name__)
 
 
+class _Vote(IntEnum):
+    """What one worker tells the others between two steps. The highest counts."""
+
+    GO_ON = 0
+    END = 1
+    COLLAPSED = 2
+
+
 @dataclass
 class Run:
-    """Trains up to iteration `last`. Of several workers, only the chief has a `writer`."""
+    """Trains up to iteration `last`, or until a collapse. Of several workers, only the chief has `saves`."""
 
     live: LiveModel
     last: int | None
-    writer: Writer | None
-    schedule: SaveSchedule
+    saves: Saves | None
     observer: Observer
-    is_unsaved: bool
-    drops_previews: bool
-    background: bool
     tensorboard: Path | None
+    announces_start: bool = True
     losses: dict[str, float] = field(default_factory=dict)
-    _saver: Saver | None = None
+    was_stopped: bool = False
+    """Whether the observer ended it."""
+    has_collapsed: bool = False
+    """Whether it ended in a collapse, whose state is not saved."""
     _board: Board | None = None
 
     def train(self) -> None:
         live, first = self.live, self.live.iteration
         with ExitStack() as stack:
-            if self.writer:
+            if self.saves:
                 _ = live.previewer  # now, so that a face that turns unreadable later cannot stand in the way of a save
                 self._board = stack.enter_context(closing(Board(self.tensorboard, first))) if self.tensorboard else None
-                self._saver = stack.enter_context(Saver(self.writer, self._saved))
+                stack.enter_context(self.saves.running(self._saved))
             batches = stack.enter_context(prefetch(live.source, first))
             _ = live.trainer
-            self.observer.started(first, self.last, str(live.placement))
+            if self.announces_start:
+                self.observer.started(first, self.last, str(live.placement))
             try:
+                if self.saves:
+                    self.saves.guard.start()
                 self._loop(batches)
+            except NonFiniteLossError:
+                if not (self.saves and self.saves.takes_nan_for_collapse()):
+                    raise
+                self.has_collapsed = True
+                return
             except WorkError:
                 raise
             except Exception as error:
@@ -55,59 +69,60 @@ class Run:
                     self._save_progress(first, error)
                 elif live.iteration > first and isinstance(error, InputError):
                     raise WorkError(f"{error} Training stopped, and the last save is intact.") from error
-                raise
-            self._finish()
+                if not self.has_collapsed:
+                    raise
+            else:
+                self._finish()
 
     def _loop(self, batches: Iterator[Batch]) -> None:
-        live = self.live
+        live, saves = self.live, self.saves
         while True:
-            is_done = (self.last is not None and live.iteration >= self.last) or self.observer.wants_stop()
+            is_done = self._is_done()
             batch = {} if is_done else next(batches)
             # Before the vote, after which the other workers could no longer be told of an error here.
-            if self.schedule.is_due and not is_done:
-                self._save(background=self.background and has_room_for(live.nbytes))
-                self.schedule.restart()
-            if self._is_over(is_done):
+            if saves and not is_done:
+                saves.save_if_due()
+            if self._vote(_Vote.END if is_done else _Vote.GO_ON):
                 return
-            self.losses, self.is_unsaved = live.step(batch), True
-            self.schedule.count_step()
+            self.losses = live.step(batch)
+            if saves:
+                saves.count_step()
             if self._board:
                 self._board.stepped(live.iteration, self.losses, live.rates())
             self.observer.stepped(live.iteration, self.losses)
-            if self._saver:
-                self._saver.poll()
+            if saves:
+                saves.poll()
+
+    def _is_done(self) -> bool:
+        if (self.saves and self.saves.guard.must_stop) or (self.last is not None and self.live.iteration >= self.last):
+            return True
+        self.was_stopped = self.observer.wants_stop()
+        return self.was_stopped
 
     def _save_progress(self, first: int, error: Exception) -> None:
-        """The data, the terminal or an observer failed between two steps, which left the model sound."""
-        self._is_over(True)
+        """Save after the data, the terminal or an observer failed between two steps, which left the model sound."""
+        self._vote(_Vote.END)
         if self.live.iteration == first:
             return
-        self.observer = Observer()
+        self.observer, self.was_stopped = Observer(), True
         self._finish()
+        if self.has_collapsed:
+            log.warning("%s", error)
+            return
         outcome = f"Training stopped at iteration {self.live.iteration:,}, which is saved."
         if isinstance(error, InputError | OSError):
             raise WorkError(f"{error} {outcome}") from error
         log.warning("%s", outcome)
 
     def _finish(self) -> None:
-        """All workers wait for the last save, since a launcher may kill the rest once one has left."""
-        self._save(background=False)
-        self._is_over(True)
+        """Make the last save. All workers wait for it, since a launcher may kill the rest once one has left."""
+        if self.saves:
+            self.saves.save_last()
+        has_collapsed = self.saves and self.saves.guard.must_stop
+        self.has_collapsed = self._vote(_Vote.COLLAPSED if has_collapsed else _Vote.END) == _Vote.COLLAPSED
 
-    def _is_over(self, here: bool) -> bool:
-        """One worker's word ends the run for all."""
-        return bool(self.live.placement.gather(here).any())
-
-    def _save(self, *, background: bool) -> None:
-        if self._saver is None:
-            return
-        self._saver.wait()
-        if self.is_unsaved:
-            checkpoint, draw = self.live.capture(lasting=background)
-            self._saver.start(replace(checkpoint, previews=None) if self.drops_previews else checkpoint, draw)
-            self.is_unsaved = False
-        if not background:
-            self._saver.wait()
+    def _vote(self, own: _Vote) -> int:
+        return int(self.live.placement.gather(own).max())
 
     def _saved(self, saved: Saved) -> None:
         if self._board:

@@ -1,14 +1,20 @@
 """Saving a run's checkpoints while it trains on."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Self
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import WorkError
+from ckpttool.segments import DeadOutputs, TrainingRecord
 from ckpttool.store.writer import Writer
+from ckpttool.train.guard import CollapseGuard
+from ckpttool.train.live_model import LiveModel
+from ckpttool.train.memory import has_room_for
+from ckpttool.train.preview import Preview
+from ckpttool.train.schedule import SaveSchedule
 
 log = logging.getLogger(__name__)
 
@@ -16,49 +22,125 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Saved:
     iteration: int
-    preview: bytes | None
+    preview: Preview
+    is_written: bool = True
+    """False if the preview showed a collapse that the run had not yet dealt with."""
 
 
-class Saver:
-    """One save at a time, in a thread of its own. Leaving waits for the one in flight, whatever else went wrong."""
+class Saves:
+    """Makes one run's saves, one at a time, in a thread of their own.
 
-    def __init__(self, writer: Writer, on_saved: Callable[[Saved], None]) -> None:
-        self._writer, self._on_saved = writer, on_saved
+    Args:
+        live: The model in training.
+        writer: Where it is saved.
+        guard: Holds back a save that may be of a collapsed model.
+        schedule: When a save is due.
+        is_unsaved: Whether the state from before the first step needs saving too.
+        drops_previews: Whether to leave out DeepFaceLab's preview batch.
+        background: Whether training goes on during a save, where memory allows.
+    """
+
+    def __init__(
+        self,
+        live: LiveModel,
+        writer: Writer,
+        guard: CollapseGuard,
+        schedule: SaveSchedule,
+        *,
+        is_unsaved: bool,
+        drops_previews: bool,
+        background: bool,
+    ) -> None:
+        self.guard = guard
+        self._live, self._writer, self._schedule = live, writer, schedule
+        self._is_unsaved, self._drops_previews, self._background = is_unsaved, drops_previews, background
+        self._is_overdue = False
         self._thread = ThreadPoolExecutor(1, "save")
         self._in_flight: Future[Saved] | None = None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_error: object) -> None:
+    @contextmanager
+    def running(self, on_saved: Callable[[Saved], None]) -> Iterator[None]:
+        """Surround the run. Leaving waits for the save in flight, whatever else went wrong."""
+        self._on_saved = on_saved
         with self._thread:
-            self.wait()
+            try:
+                yield
+            finally:
+                self._wait()
 
-    def start(self, checkpoint: Checkpoint, draw: Callable[[], bytes | None]) -> None:
-        assert self._in_flight is None
-        self._in_flight = self._thread.submit(self._save, checkpoint, draw)
+    def count_step(self) -> None:
+        self._is_unsaved = True
+        self._schedule.count_step()
 
     def poll(self) -> None:
-        """Report a save that has ended, or raise its error."""
-        if self._in_flight and self._in_flight.done():
-            self.wait()
+        """Report a save that has ended, or raise its error, and let the guard judge the latest losses."""
+        if self._in_flight and (self._in_flight.done() or self._live.monitor.is_high()):
+            self._wait()  # the guard must know which save is the last good one
+        if self._in_flight is None:
+            self.guard.stepped()
 
-    def wait(self) -> None:
+    def save_if_due(self) -> None:
+        """Begin a save if one is due. One that the guard holds back stays due."""
+        is_on_time = self._schedule.is_due
+        if not (is_on_time or self._is_overdue):
+            return
+        self._wait()
+        self._is_overdue = not self.guard.may_save()
+        if not self._is_overdue:
+            self._start(background=self._background and has_room_for(self._live.nbytes))
+        if is_on_time:
+            self._schedule.restart()
+
+    def save_last(self) -> None:
+        """Save the final state and wait for that, unless the run ends in a collapse."""
+        self._wait()
+        self.guard.conclude()
+        while self._is_unsaved and not self.guard.must_stop:  # again, if this save's preview was the first sign
+            self._start(background=False)
+            self.guard.conclude()
+
+    def takes_nan_for_collapse(self) -> bool:
+        """Return whether a loss that is not finite calls for going back, rather than for just ending the run."""
+        self._wait()
+        return self.guard.lost_to_nan()
+
+    def _start(self, *, background: bool) -> None:
+        if not self._is_unsaved:
+            return
+        checkpoint, draw = self._live.capture(lasting=background)
+        checkpoint = replace(checkpoint, previews=None) if self._drops_previews else checkpoint
+        self._in_flight = self._thread.submit(self._save, checkpoint, draw, self.guard.dead_outputs)
+        self._is_unsaved = False
+        if not background:
+            self._wait()
+
+    def _wait(self) -> None:
         in_flight, self._in_flight = self._in_flight, None
-        if in_flight:
-            self._on_saved(in_flight.result())
+        if in_flight is None:
+            return
+        saved = in_flight.result()
+        self.guard.saw(saved.iteration, saved.preview.symptom)
+        if saved.is_written:
+            self._on_saved(saved)
+        else:
+            self._is_unsaved = self._is_overdue = True
 
-    def _save(self, checkpoint: Checkpoint, draw: Callable[[], bytes | None]) -> Saved:
+    def _save(self, checkpoint: Checkpoint, draw: Callable[[], Preview], dead: DeadOutputs | None) -> Saved:
+        """Write a checkpoint. One with dead outputs is written only with `dead`, which records when they died."""
         try:
-            picture = draw()
+            preview = draw()
         except Exception as error:  # a picture is not worth a model
             log.warning("This save has no preview. %s", error)
-            picture = None
+            preview = Preview()
+        if preview.symptom and dead is None:
+            return Saved(checkpoint.iteration or 0, preview, is_written=False)
+        dead = replace(dead, symptom=preview.symptom) if dead and preview.symptom else None
+        checkpoint = replace(TrainingRecord.of(checkpoint), dead_outputs=dead).stored_in(checkpoint)
         try:
-            self._writer.save(checkpoint, picture, finite_only=True)
+            self._writer.save(checkpoint, preview.png, finite_only=True)
         except WorkError:
             raise
         except Exception as error:  # after any error but a WorkError, the run would report its state as saved
             cause = str(error) or type(error).__name__
             raise WorkError(f"{self._writer.location.path}: not saved, and the last save is intact. {cause}") from error
-        return Saved(checkpoint.iteration or 0, picture)
+        return Saved(checkpoint.iteration or 0, preview)

@@ -1,8 +1,12 @@
 """From the data paths that a user gave to a model's batches."""
 
 import logging
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import xxhash
 
 from ckpttool.data.arrays import ArrayBatches
 from ckpttool.data.batches import Batch, BatchSource
@@ -10,6 +14,8 @@ from ckpttool.data.order import Sampling
 from ckpttool.data.recipe import FaceRecipe, MaskRecipe
 from ckpttool.errors import InputError
 from ckpttool.families.family import Family
+from ckpttool.formats.source import reading
+from ckpttool.store.manifest import fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -58,3 +64,16 @@ def _from_faces(recipe: FaceRecipe | MaskRecipe, sampling: Sampling, src: Path |
     if isinstance(recipe, MaskRecipe):
         return MaskBatches(list(facesets.values()), recipe, sampling)
     return FaceBatches(facesets[src], facesets[dst], recipe, sampling)
+
+
+def data_digest(paths: Sequence[Path | None]) -> str:
+    """Identify the training data, wherever it lies: a folder by its files' names and sizes, and a file by its ends."""
+
+    def describe(path: Path) -> object:
+        with reading(path):
+            if not path.is_dir():
+                return fingerprint(path)
+            with os.scandir(path) as entries:
+                return sorted((entry.name, entry.stat().st_size) for entry in entries if entry.is_file())
+
+    return xxhash.xxh3_64_hexdigest(ascii([path and describe(path) for path in paths]).encode())

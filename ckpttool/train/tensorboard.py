@@ -44,9 +44,9 @@ class Board:
         self._write(iteration, summary={"value": values})
 
     def saved(self, saved: Saved) -> None:
-        if saved.preview:
-            width, height = png.size(saved.preview)
-            image = {"width": width, "height": height, "encoded_image_string": saved.preview}
+        if picture := saved.preview.png:
+            width, height = png.size(picture)
+            image = {"width": width, "height": height, "encoded_image_string": picture}
             self._write(saved.iteration, summary={"value": [{"tag": "preview", "image": image}]})
 
     def close(self) -> None:

@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import pytest
 
+from ckpttool import prune, save_checkpoint
 from ckpttool.jobs.snapshots import history, snapshot
 from tests.helpers import tree
-from tests.history.models import deepfacelab_saves, listed, live_files, spoil
+from tests.history.models import deepfacelab_saves, listed, live_files, spoil, version
 
 LOSSES = {50: 0.9, 120: 0.2, 180: 0.6, 210: 0.3, 260: 0.5, 290: 0.4}
 
@@ -71,3 +74,18 @@ def test_autobackups_are_never_touched(ckpt, folder):
 @pytest.mark.parametrize("flags", ["--keep-last -1", "--keep-every 0", "--keep-best many"])
 def test_a_rule_that_makes_no_sense(ckpt, folder, flags):
     assert "Invalid value" in ckpt("prune", folder.path, *flags.split(), code=2).err
+
+
+def test_keep_best_compares_only_losses_of_the_same_options(tmp_path):
+    for iteration, loss, eyes in (
+        (10, 0.3, False),
+        (20, 0.2, False),
+        (30, 0.9, True),
+        (40, 0.7, True),
+        (50, 0.8, True),
+    ):
+        options = {"eyes_mouth_prio": eyes, "lr": 1 / iteration}
+        save_checkpoint(replace(version(iteration, loss=loss), options=options), tmp_path, force=True)
+    snapshot(tmp_path)
+    pruning = prune(tmp_path, keep_best=1)
+    assert [entry.iteration for entry in pruning.entries if "best" in pruning.rules.get(entry.id, ())] == [40, 20]

@@ -130,3 +130,17 @@ def test_it_waits_for_another_writer(watcher, tmp_path):
     with writing(find(tmp_path), overwrite=True, keep=False):
         assert looks(watcher) == []
     assert [sighting.iteration for sighting in looks(watcher)] == [2]
+
+
+def test_between_two_saves_a_smaller_jump_is_a_collapse_but_not_at_a_restart(watcher, tmp_path):
+    def harm(*levels):
+        losses = [[level, level] for level in levels for _ in range(100)]
+        deepfacelab_saves(tmp_path, len(losses), losses=losses)
+        [sighting] = looks(watcher)
+        return sighting.harm
+
+    assert harm(0.3) == harm(0.3, 0.3) == []
+    assert harm(0.3, 0.3, 0.9) == []  # DeepFaceLab was started again, perhaps on other faces
+    assert harm(0.3, 0.3, 0.9, 0.9, 2.0) == ["the loss jumped from 0.9 to 2 at iteration 401, and stayed there"]
+    assert harm(0.3, 0.3, 0.9, 0.9, 2.0, 2.0)
+    assert kept(tmp_path) == [300, 200]

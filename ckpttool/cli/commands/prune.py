@@ -19,7 +19,13 @@ from ckpttool.jobs.pruning import prune
 @model_option
 @click.option("--keep-last", type=whole(0), default=0, metavar="N", help="Keep the N newest entries.")
 @click.option("--keep-every", type=whole(1), metavar="ITERS", help="Keep one entry for each ITERS iterations.")
-@click.option("--keep-best", type=whole(0), default=0, metavar="N", help="Keep the N with the lowest loss.")
+@click.option(
+    "--keep-best",
+    type=whole(0),
+    default=0,
+    metavar="N",
+    help="Keep the N with the lowest loss, for each setting of options and data.",
+)
 @click.option("--apply", is_flag=True, help="Drop the entries. Without it, only the plan is shown.")
 @json_option
 def command(path: Path, apply: bool, as_json: bool, **choices: Any) -> None:

@@ -24,14 +24,15 @@ from ckpttool.cli.signals import die_on_stop_signal, stop_now
 from ckpttool.cli.strict_json import print_json
 from ckpttool.cli.terminal import err, say
 from ckpttool.cli.views.progress import spinner
-from ckpttool.cli.views.training import TrainingDisplay, format_losses, show_outcome
-from ckpttool.jobs.training import Session
+from ckpttool.cli.views.training import TrainingDisplay, format_losses, show_outcome, warn_of_collapses
+from ckpttool.jobs.training import CollapseError, Session
 from ckpttool.train.cluster import Cluster
+from ckpttool.train.guard import OnCollapse
 from ckpttool.train.observer import Outcome
 from ckpttool.train.precision import Precision
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
-_RUN_CHOICES = ("steps", "until", "output", "force", "save_every", "keep", "tensorboard")
+_RUN_CHOICES = ("steps", "until", "output", "force", "save_every", "keep", "tensorboard", "on_collapse")
 
 
 def _interval(_context: click.Context, _parameter: click.Parameter, given: str) -> int | timedelta:
@@ -60,6 +61,12 @@ def _interval(_context: click.Context, _parameter: click.Parameter, given: str) 
     "--save-every", default="10m", show_default=True, callback=_interval, metavar="N|TIME", help="Steps, or a duration."
 )
 @click.option("--keep", type=whole(0), default=2, show_default=True, metavar="N", help="Earlier saves to keep.")
+@click.option(
+    "--on-collapse",
+    type=click.Choice(get_args(OnCollapse)),
+    help="End at the last good save, go back to it and train on, or only keep it.  "
+    "[default: stop; for your own family, continue]",
+)
 @click.option("--reinit", multiple=True, metavar="PART", help="Start this part and its slots afresh. Repeatable.")
 @click.option("--device", default="auto", metavar="DEVICE", help="auto (the default), cpu, gpu, or several: gpu:0,1.")
 @click.option(
@@ -94,12 +101,18 @@ def command(path: Path, no_shuffle: bool, dry_run: bool, as_json: bool, **choice
     if dry_run:
         _dry_run(session, path, as_json)
         return
-    with TrainingDisplay() as display:
-        outcome = session.train(observer=display, **run)
+    try:
+        with TrainingDisplay() as display:
+            outcome = session.train(observer=display, **run)
+    except CollapseError as error:
+        if as_json:
+            print_json(asdict(error.outcome))
+        raise
     if as_json:
         print_json(asdict(outcome))
     else:
         show_outcome(outcome, was_stopped=bool(display.signal))
+    warn_of_collapses(outcome)
     if display.signal:
         stop_now(display.signal)
 

@@ -17,8 +17,9 @@ from ckpttool.jobs.verification import verify
 @click.command("verify", cls=Command)
 @click.argument("path", type=PATH)
 @model_option
+@click.option("--outputs", is_flag=True, help="Also run the model on a few faces, to see whether it has collapsed.")
 @json_option
-def command(path: Path, model: str | None, as_json: bool) -> None:
+def command(path: Path, model: str | None, outputs: bool, as_json: bool) -> None:
     """Read all of a checkpoint and say what is wrong with it.
 
     Changes nothing. Exits with 1 if any finding is an error.
@@ -26,10 +27,11 @@ def command(path: Path, model: str | None, as_json: bool) -> None:
     \b
     Examples:
       ckpt verify workspace/model
+      ckpt verify workspace/model --outputs
       ckpt verify model.safetensors --json
     """
     with byte_progress("Verifying") as on_progress:
-        done = verify(path, model=model, on_progress=on_progress)
+        done = verify(path, model=model, outputs=outputs, on_progress=on_progress)
     if as_json:
         print_json({"ok": done.ok, "findings": list(map(finding_document, done.findings))})
     else:

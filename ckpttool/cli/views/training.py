@@ -12,7 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from ckpttool.cli.signals import on_stop_signal
-from ckpttool.cli.terminal import err, say, text
+from ckpttool.cli.terminal import complain, err, say, text
 from ckpttool.text import quantity
 from ckpttool.train.observer import Observer, Outcome
 
@@ -36,6 +36,15 @@ def show_outcome(outcome: Outcome, *, was_stopped: bool) -> None:
         say(f"Preview: {outcome.preview}")
     if outcome.kept:
         say(f"The state from before this run is kept as {outcome.kept}, for `ckpt restore`.")
+
+
+def warn_of_collapses(outcome: Outcome) -> None:
+    """Say it again at the end, as the first warning may have scrolled away hours ago."""
+    for collapse in outcome.collapses:
+        losses = f"the loss went from {collapse.before:.3g} to {collapse.after:.3g}"
+        kept = f"The last good save is kept as {collapse.kept}, for `ckpt restore`." if collapse.kept else ""
+        message = f"The model collapsed at iteration {collapse.iteration:,}: {losses}. {kept}"
+        complain("Warning", message.rstrip(), "bold red")
 
 
 class TrainingDisplay(Observer, ExitStack):

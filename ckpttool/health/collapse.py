@@ -1,0 +1,298 @@
+"""Finding a collapse in a loss history. Every command that judges a model uses this one detector.
+
+A collapse is a jump of the loss, well beyond its noise, that has not been undone since. How large it must be depends
+on what is known. Within a segment, where options and data stayed the same, half as much again is enough. Elsewhere
+an option may have been switched on unseen, so the loss must multiply. docs/collapses.md gives the rules.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from ckpttool.checkpoint import Checkpoint
+from ckpttool.families.registry import known_family, loss_names
+from ckpttool.families.training_options import OPTIMIZER_SETTINGS
+from ckpttool.segments import DeadOutputs, TrainingRecord
+from ckpttool.tensor import Array
+
+WINDOW = 10
+"""A level is the median of this many losses, so one bad batch does not count."""
+BASELINE = 1000
+"""A jump is measured against up to this many losses before it."""
+LASTING = 100
+"""A jump that has not begun to fall after this many iterations is no passing spike."""
+
+_SPREADS = 4  # standard deviations of the baseline, which every jump must exceed
+_SEGMENT_RISE = 0.5  # times the baseline
+_SEGMENT_UNDOES = 0.2  # of all that the loss has fallen since training began
+# Outside a segment: times the baseline, and an absolute amount. The second pair is for XSeg, whose loss stays small.
+_UNEXPLAINED_RISES = ((4, 2.0), (19, 0.5))
+_ADVERSARIAL_RISE = (24, 10.0)
+_BEYOND_RECOVERY = 25  # times the baseline. New faces or a fresh inter make the loss jump by less, and then fall
+_FALLEN = 0.8
+
+# For families that declare no `metric_names`. DSSIM is a loss, and SSIM is not.
+_METRIC_NAME = re.compile(r"(?<![a-z])(acc|accuracy|auc|precision|recall|f1|iou|psnr|ssim|reward)(?![a-z])(?!.*loss)")
+_ADVERSARIAL_NAMES = ("d", "g")  # a GanFamily's, which swing as one network gets ahead of the other
+# These change how a model learns, or nothing about its training, but not what its loss measures.
+_NEUTRAL_OPTIONS = {
+    *OPTIMIZER_SETTINGS,
+    *("optimizer", "adabelief", "clipgrad", "lr_dropout", "conv_init", "morph_value"),
+    *("target_iter", "models_opt_on_gpu", "autobackup_hour", "write_preview_history"),
+}
+
+
+@dataclass(frozen=True)
+class Collapse:
+    """Where a model went bad, and its loss `before` that and `after`."""
+
+    iteration: int
+    """The first one with a high loss."""
+    before: float
+    after: float
+    last_good: int
+    """The last iteration whose save can be trusted."""
+    symptom: str | None = None
+    """What is wrong with the outputs, if they were looked at and something is."""
+    is_recovering: bool = False
+
+    def __str__(self) -> str:
+        if self.symptom is None:
+            return f"the loss jumped from {self.before:.3g} to {self.after:.3g} at iteration {self.iteration:,}"
+        since = f"the outputs have been {self.symptom} since about iteration {self.iteration:,}"
+        has_risen = self.after > self.before
+        return f"{since}, where the loss rose from {self.before:.3g} to {self.after:.3g}" if has_risen else since
+
+
+class Span(NamedTuple):
+    """The rows from `start` up to `stop`: a segment, or else rows about which nothing is known."""
+
+    start: int
+    stop: int
+    is_segment: bool
+
+
+class _Jump(NamedTuple):
+    row: int
+    before: float
+    is_in_segment: bool
+
+
+def find_collapse(checkpoint: Checkpoint, record: TrainingRecord | None = None) -> Collapse | None:
+    """Return the collapse from which a checkpoint suffers, judged by its losses and its (or the given) record."""
+    record = record or TrainingRecord.of(checkpoint)
+    rows, first = latest_rows(checkpoint)
+    jump = Detector(checkpoint, record.metrics).find(rows, first, _spans(record, first, len(rows)))
+    if dead := record.dead_outputs:
+        return with_dead_outputs(jump, rows, first, dead)
+    return None if jump is None or jump.is_recovering else jump
+
+
+def latest_rows(checkpoint: Checkpoint) -> tuple[Array, int]:
+    """Return the losses since the count of columns last changed, and the iteration of the first."""
+    *_, rows = checkpoint.loss_history.blocks()
+    return rows, max(checkpoint.iteration or 0, len(checkpoint.loss_history)) - len(rows) + 1
+
+
+def conditions_digest(options: Mapping[str, Any], data: str = "") -> str:
+    """Digest what a loss depends on besides the weights. `data` identifies the training data."""
+    relevant = sorted((name, str(value)) for name, value in options.items() if name not in _NEUTRAL_OPTIONS)
+    return xxhash.xxh3_64_hexdigest(ascii((relevant, data)).encode())
+
+
+class Detector:
+    """Judges the losses of one model. `metrics` are the columns that its family declares to be no losses."""
+
+    def __init__(self, checkpoint: Checkpoint, metrics: Sequence[int], names: Sequence[str] | None = None) -> None:
+        self._names = [name.lower() for name in names or loss_names(checkpoint)]
+        self._columns = [
+            column for column, name in enumerate(self._names) if not (column in metrics or _METRIC_NAME.search(name))
+        ]
+        self._may_have_metrics = known_family(checkpoint.family) is None
+        self._first_rows = latest_rows(checkpoint)[0][:WINDOW].copy()
+
+    @np.errstate(invalid="ignore", over="ignore")
+    def find(self, rows: Array, first: int, spans: Sequence[Span] | None = None) -> Collapse | None:
+        """Return the earliest jump that still stands in `rows`, or else one from which the loss is falling again.
+
+        `first` is the iteration of the first row. Without `spans`, all the rows are of one segment.
+        """
+        if len(rows) < 2 * WINDOW:
+            return None
+        if len(self._first_rows) < WINDOW or self._first_rows.shape[1] != rows.shape[1]:
+            self._first_rows = rows[:WINDOW].copy()
+        spans = [Span(0, len(rows), True)] if spans is None else spans
+        found = (self._in_column(rows, column, first, spans) for column in self._columns if column < rows.shape[1])
+        return min(filter(None, found), key=lambda each: (each.is_recovering, each.iteration), default=None)
+
+    @np.errstate(invalid="ignore", over="ignore")
+    def is_high(self, rows: Array) -> bool:
+        """Return whether the last of a segment's rows would be a jump if the loss stayed there."""
+        baseline = rows[-BASELINE - 1 : -1]
+        return len(baseline) >= WINDOW and any(
+            not rows[-1, column] <= self._threshold(baseline[:, column], column, is_segment=True)
+            for column in self._columns
+        )
+
+    def _in_column(self, rows: Array, column: int, first: int, spans: Sequence[Span]) -> Collapse | None:
+        losses = rows[:, column]
+        jumps = [jump for jump in self._jumps(losses, column, spans) if not self._is_metric(rows, column, jump)]
+        for jump, following in zip_longest(jumps, jumps[1:]):
+            plateau = losses[jump.row : following.row if following else None]
+            is_hopeless = jump.before > 0 and not _median(plateau[-WINDOW:]) < _BEYOND_RECOVERY * jump.before
+            is_recovering = not is_hopeless and is_falling(plateau)
+            if following and not is_hopeless and np.isfinite(losses[following.row]):
+                # A model that trained on for long, and then had as far again to jump, was alive in between.
+                is_recovering |= not jump.is_in_segment and len(plateau) >= 2 * LASTING
+            if not (is_recovering and following):
+                onset, after = first + jump.row, float(_median(losses[-WINDOW:]))
+                # A loss comes from the weights that the step before it left. Outside a segment, the cause is as
+                # likely to lie in another program's restart, right after a good save.
+                return Collapse(onset, jump.before, after, onset - 1 - jump.is_in_segment, None, is_recovering)
+        return None
+
+    def _jumps(self, losses: Array, column: int, spans: Sequence[Span]) -> Iterator[_Jump]:
+        """Yield, in order, each rise within a span after which no level ever came back down."""
+        offset = len(losses) % WINDOW
+        levels = np.nan_to_num(_levels(losses), nan=np.inf, posinf=np.inf)
+        floors = np.minimum.accumulate(levels[::-1])[::-1]
+        for start, stop, is_segment in spans:
+            # The windows that lie wholly in the span, and leave at least one row before them as a baseline.
+            windows = range((start - offset) // WINDOW + 1, (stop - offset) // WINDOW)
+            for window in _rising(levels, floors, windows):
+                at = offset + window * WINDOW
+                if at - start < WINDOW:  # too few rows for a median or a spread
+                    if start >= at:
+                        continue
+                    baseline = losses[start : start + 1]
+                else:
+                    baseline = losses[max(start, at - BASELINE) : at]
+                threshold = self._threshold(baseline, column, is_segment=is_segment and len(baseline) >= WINDOW)
+                if floors[window] > threshold:
+                    near = max(start + 1, at - WINDOW)
+                    start = near + int(np.argmin(losses[near : at + WINDOW] <= threshold))
+                    yield _Jump(start, float(_median(baseline)), is_segment)
+
+    def _threshold(self, baseline: Array, column: int, *, is_segment: bool) -> float:
+        """Return the level above which a loss has jumped."""
+        before = float(_median(baseline))
+        if self._names[column] in _ADVERSARIAL_NAMES:
+            rise = max(_ADVERSARIAL_RISE[0] * abs(before), _ADVERSARIAL_RISE[1])
+        else:
+            rise = min(max(factor * abs(before), amount) for factor, amount in _UNEXPLAINED_RISES)
+            if is_segment:
+                rise = min(rise, max(_SEGMENT_RISE * abs(before), _SEGMENT_UNDOES * (self._initial(column) - before)))
+        spread = 1.4826 * float(_median(np.abs(baseline - before)))  # a standard deviation that ignores outliers
+        return before + max(rise, _SPREADS * spread)
+
+    def _initial(self, column: int) -> float:
+        return float(_median(self._first_rows[:, column])) if column < self._first_rows.shape[1] else -np.inf
+
+    def _is_metric(self, rows: Array, column: int, jump: _Jump) -> bool:
+        """Return whether a column that training never lowered rose while another fell, as an accuracy does."""
+        if not self._may_have_metrics or _has_fallen(self._initial(column), jump.before):
+            return False
+        earlier, now = _median(rows[max(0, jump.row - LASTING) : jump.row].T), _median(rows[-WINDOW:].T)
+        return any(_has_fallen(earlier[other], now[other]) for other in self._columns if other < len(now))
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def with_dead_outputs(jump: Collapse | None, rows: Array, first: int, dead: DeadOutputs) -> Collapse:
+    """Return the collapse of a model with dead outputs, dated by the loss's `jump` if that came first."""
+    if jump and jump.iteration <= dead.iteration + WINDOW:
+        return replace(jump, symptom=dead.symptom, is_recovering=False)
+    losses = rows.mean(axis=1) if rows.size else np.array([np.nan])
+    earlier = losses[: max(1, dead.iteration - first)][-LASTING:]
+    before, after = float(_median(earlier)), float(_median(losses[-WINDOW:]))
+    return Collapse(dead.iteration, before, after, dead.iteration - 2, dead.symptom)
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def start_of_rise(rows: Array) -> int:
+    """Return the row at which the mean loss left its lowest level for good, or 0 if it has not risen by half."""
+    losses = rows.mean(axis=1) if rows.size else np.empty(0)
+    if len(losses) < 2 * WINDOW:
+        return 0
+    levels = _levels(losses)
+    lowest = min(levels.min(), losses[0])
+    if not levels[-1] > (1 + _SEGMENT_RISE) * abs(lowest):
+        return 0
+    low = np.flatnonzero(levels <= (lowest + levels[-1]) / 2)
+    return len(losses) - (len(levels) - 1 - int(low[-1])) * WINDOW if low.size else 0
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def once_did_better(checkpoint: Checkpoint, *, must_have_risen: bool) -> bool:
+    """Return whether the losses show more skill than giving one answer for every sample takes.
+
+    They do if they rose and stayed up. Unless `must_have_risen`, it is enough that they fell far from where they
+    began: a young model, which learns the mean face first, gets no lower than about half of that.
+    """
+    rows, first = latest_rows(checkpoint)
+    *_, span = _spans(TrainingRecord.of(checkpoint), first, len(rows)) or [Span(0, 0, False)]
+    rows = rows[span.start : span.stop]
+    if risen_at := start_of_rise(rows):
+        since = rows[risen_at:].mean(axis=1)
+        return len(since) >= LASTING // 2 and not is_falling(since)
+    if must_have_risen or len(rows) < 2 * WINDOW:
+        return False
+    levels = _levels(rows.mean(axis=1))
+    return bool(levels[-1] < 0.4 * levels[0])
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def steps_up(rows: Array, row: int) -> bool:
+    """Return whether a loss is markedly higher from `row` on than just before, as it is on new data."""
+    if not 0 < row < len(rows):
+        return False
+    before, after = _median(rows[max(0, row - LASTING) : row].T), _median(rows[row : row + WINDOW].T)
+    return any(map(_has_fallen, after, before))
+
+
+def is_falling(losses: Array) -> bool:
+    """Return whether the last third of these losses is markedly lower than the first."""
+    third = max(WINDOW, len(losses) // 3)
+    return _has_fallen(_median(losses[:third]), _median(losses[-third:]))
+
+
+def _spans(record: TrainingRecord, first: int, count: int) -> list[Span]:
+    """Divide `count` rows into segments and the gaps between them, from the last restart on."""
+    spans: list[Span] = []
+    reached = 0
+    for segment in record.segments:
+        start, stop = (min(max(reached, each - first), count) for each in (segment.first, segment.last + 1))
+        spans = [] if segment.restarts else [*spans, Span(reached, start, False)]
+        spans.append(Span(start, stop, True))
+        reached = stop
+    return [span for span in (*spans, Span(reached, count, False)) if span.start < span.stop]
+
+
+def _rising(levels: Array, floors: Array, windows: range) -> list[int]:
+    """Return the windows at which a jump may begin. This cheap test leaves few, even of millions."""
+    if not windows:
+        return []
+    later = np.arange(windows.start + 1, windows.stop)
+    later = later[floors[later] > levels[later - 1]]
+    lowest = levels[later - 1]
+    for age in range(2, BASELINE // WINDOW + 1) if later.size else ():
+        lowest = np.minimum(lowest, levels[np.maximum(later - age, 0)])
+    return [windows.start, *later[floors[later] > lowest + _SEGMENT_RISE * np.abs(lowest)].tolist()]
+
+
+def _has_fallen(old: Any, new: Any) -> bool:
+    return bool(new < old - (1 - _FALLEN) * abs(old))
+
+
+def _levels(losses: Array) -> Array:
+    """Return the median of each window. The last window ends with the last loss."""
+    return _median(losses[len(losses) % WINDOW :].reshape(-1, WINDOW))
+
+
+def _median(values: Array) -> Array:
+    """Return the median along the last axis. Unlike np.median, it outvotes a stray NaN, which sorts last."""
+    return np.sort(values)[..., values.shape[-1] // 2].copy()

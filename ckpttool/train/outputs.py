@@ -1,0 +1,58 @@
+"""Running a stored face model on a few faces, to see whether it has collapsed."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ckpttool.checkpoint import Checkpoint
+from ckpttool.data.drawn import draw_faces
+from ckpttool.families.dfl.previews import draws_masks
+from ckpttool.families.family import Family
+from ckpttool.store.location import Location
+from ckpttool.tensor import Array, Tensor
+from ckpttool.train.placement import HOST
+from ckpttool.train.preview import SAMPLES, Previewer
+from ckpttool.train.restore import restore
+
+
+def symptom_of(checkpoint: Checkpoint, location: Location) -> str | None:
+    """Return what shows a collapse in the outputs of a model of DeepFaceLab's families, or None.
+
+    The model runs on the CPU, so that a GPU which is training keeps its memory.
+    """
+    networks = checkpoint.with_parts(part for part in checkpoint.parts.values() if part.role == "weights")
+    model = restore(networks, location, options={}, may_lack=["optimizer"]).model
+    weights = {weight for network in model.networks.values() for weight in network.weights_by_key.values()}
+    values = {weight: weight.read() for weight in weights}
+    return Previewer(model, _batch(model, checkpoint.previews)).draw(values, HOST, checkpoint).symptom
+
+
+def _batch(model: Family, previews: object) -> dict[str, Array]:
+    """Return the inputs that a preview shows: the stored faces, or else drawn ones. The other inputs are blank."""
+    side = next(iter(model.inputs.values()))[0]
+    names = ["input"] if draws_masks(model) else ["target_src", "target_dst"]
+    faces = list(_stored_faces(previews, side))[: len(names)]
+    if len(faces) < len(names):
+        faces = [_drawn_faces(side, seed) for seed in range(len(names))]
+    count = min(SAMPLES, *map(len, faces))
+    blank = {name: np.zeros((count, *shape), np.float32) for name, shape in model.inputs.items()}
+    return blank | {name: batch[:count] for name, batch in zip(names, faces, strict=True)}
+
+
+def _stored_faces(previews: object, side: int) -> Iterator[Array]:
+    """Yield the unwarped faces of each of DeepFaceLab's generators, which are its last colour pictures.
+
+    They are in the layout of the device that trained. One face alone could not show that all give the same output.
+    """
+    for arrays in previews if isinstance(previews, list | tuple) else ():
+        tensors = [each for each in arrays if isinstance(each, Tensor)] if isinstance(arrays, list | tuple) else []
+        pictures = [each for each in tensors if each.shape[1:] in ((side, side, 3), (3, side, side))]
+        if pictures and pictures[-1].is_float and pictures[-1].shape[0] > 1:
+            batch = pictures[-1].read()[:SAMPLES].astype(np.float32)
+            if np.isfinite(batch).all():
+                yield batch if batch.shape[-1] == 3 else batch.transpose(0, 2, 3, 1)
+
+
+def _drawn_faces(side: int, seed: int) -> Array:
+    pictures = [picture for picture, _ in draw_faces(count=SAMPLES, size=side, seed=seed)]
+    return np.array(pictures, np.float32) / np.float32(255)
