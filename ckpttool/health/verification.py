@@ -9,11 +9,10 @@ from ckpttool.errors import DamageError
 from ckpttool.families.inference import infer_options
 from ckpttool.families.registry import known_family
 from ckpttool.formats.detect import detect
-from ckpttool.formats.leras import is_optimizer_name
 from ckpttool.formats.source import Source
 from ckpttool.formats.summary import Summary
-from ckpttool.health.findings import Finding, fit_findings
-from ckpttool.health.fit import missing_part, missing_tensors
+from ckpttool.health.findings import Finding, fit_findings, lost_part
+from ckpttool.health.fit import missing_tensors
 from ckpttool.health.remedies import with_remedies
 from ckpttool.health.saves import explained, save_findings
 from ckpttool.health.scan import OnProgress, Scan, scan_parts, scan_tensor
@@ -115,7 +114,7 @@ def _absences(
         if name in named:
             continue
         if part is None:
-            yield Finding("warning" if is_optimizer_name(name) else "error", missing_part(path, name), name)
+            yield lost_part(path, name, digests)
         elif lost := [key for key in digests if key not in part.tensors]:
             yield Finding("error", missing_tensors(path, name, lost), name)
 

@@ -82,3 +82,11 @@ def test_without_it_the_model_loads_and_resuming_says_what_to_do(ckpt, model):
     refusal = ckpt("resume-train", model, "--data", "x.npz", *FAMILY, code=2).err
     assert "--reinit descent" in refusal
     assert "repair" not in refusal
+
+
+def test_its_loss_is_a_warning_and_costs_no_weights(model):
+    before = weights(model)
+    file_of(model, "descent").unlink()
+    assert [(each.severity, each.code) for each in verify(model).findings] == [("warning", "missing-part")]
+    done = repair(model, apply=True)
+    assert (done.ok, done.steps, weights(model)) == (True, [], before)
