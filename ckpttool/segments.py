@@ -1,8 +1,8 @@
 """Which stretches of a loss history were trained with the same options and data.
 
 Switching on eyes priority can triple the loss, and so can a collapse. Only a record of what changed tells them apart.
-The record is kept among a checkpoint's extras. DeepFaceLab drops it when it saves, which is right: ckpt cannot know
-what was changed there.
+The record is among a checkpoint's extras. In a folder it is stored in ckpt's `state.json`, so that it leaves
+DeepFaceLab's files as they are and outlasts its saves.
 """
 
 from dataclasses import asdict, dataclass, replace
@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from ckpttool.checkpoint import Checkpoint
 
-_KEY = "ckpt_segments"
+RECORD_KEY = "ckpt_segments"
 _MOST_SEGMENTS = 1000
 
 
@@ -52,7 +52,7 @@ class TrainingRecord:
     def of(cls, checkpoint: Checkpoint) -> Self:
         """Read a checkpoint's record. One that is malformed, or that describes other losses, counts as empty."""
         try:
-            stored = checkpoint.extras[_KEY]
+            stored = checkpoint.extras[RECORD_KEY]
             end, last_losses = int(stored["iteration"]), stored["losses"]
             if last_losses != _losses_at(checkpoint, end):
                 return cls()
@@ -78,7 +78,7 @@ class TrainingRecord:
             "metrics": list(self.metrics),
             "dead_outputs": asdict(self.dead_outputs) if self.dead_outputs else None,
         }
-        return replace(checkpoint, extras=checkpoint.extras | {_KEY: stored})
+        return replace(checkpoint, extras=checkpoint.extras | {RECORD_KEY: stored})
 
     def latest(self, iteration: int | None) -> Segment | None:
         """Return the segment that holds the loss of `iteration`, the checkpoint's last, if ckpt trained that."""
@@ -110,6 +110,12 @@ class TrainingRecord:
         segments = tuple(replace(each, first=each.first + by, last=each.last + by) for each in self.segments)
         dead = self.dead_outputs
         return replace(self, segments=segments, dead_outputs=dead and replace(dead, iteration=dead.iteration + by))
+
+
+def plain_record(checkpoint: Checkpoint) -> Any:
+    """Return a checkpoint's record in JSON's types, whatever its extras hold, or None if it has none."""
+    record = TrainingRecord.of(checkpoint)
+    return record.stored_in(checkpoint).extras[RECORD_KEY] if record != TrainingRecord() else None
 
 
 def _losses_at(checkpoint: Checkpoint, iteration: int) -> str | None:

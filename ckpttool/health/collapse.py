@@ -15,7 +15,7 @@ import numpy as np
 import xxhash
 
 from ckpttool.checkpoint import Checkpoint
-from ckpttool.families.registry import known_family, loss_names
+from ckpttool.families.registry import family_of, loss_names
 from ckpttool.families.training_options import OPTIMIZER_SETTINGS
 from ckpttool.segments import DeadOutputs, TrainingRecord
 from ckpttool.tensor import Array
@@ -113,7 +113,7 @@ class Detector:
         self._columns = [
             column for column, name in enumerate(self._names) if not (column in metrics or _METRIC_NAME.search(name))
         ]
-        self._may_have_metrics = known_family(checkpoint.family) is None
+        self._may_have_metrics = family_of(checkpoint) is None
         self._first_rows = latest_rows(checkpoint)[0][:WINDOW].copy()
 
     @np.errstate(invalid="ignore", over="ignore")
@@ -150,7 +150,8 @@ class Detector:
                 # A model that trained on for long, and then had as far again to jump, was alive in between.
                 is_recovering |= not jump.is_in_segment and len(plateau) >= 2 * LASTING
             if not (is_recovering and following):
-                onset, after = first + jump.row, float(_median(losses[-WINDOW:]))
+                latest = losses if np.isfinite(losses[-1]) else plateau  # the level before it overflowed says more
+                onset, after = first + jump.row, float(_median(latest[-WINDOW:]))
                 # A loss comes from the weights that the step before it left. Outside a segment, the cause is as
                 # likely to lie in another program's restart, right after a good save.
                 return Collapse(onset, jump.before, after, onset - 1 - jump.is_in_segment, None, is_recovering)

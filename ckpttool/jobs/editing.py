@@ -74,7 +74,7 @@ def edit(
     with writing_result as writer:
         stored = edits.read(origin) if stored is None or writer.stamps else stored
         result = edits.named(edits.apply(stored, origin, family))
-        is_same_picture = output is None and not edits.replaces_weights and result.iteration == stored.iteration
+        is_same_picture = output is None and not edits.replaces_weights(result) and result.iteration == stored.iteration
         preview = preview_of(origin) if is_same_picture else None
         with _under_its_name(writer, result) as final:
             save(final, result, origin, on_progress, preview)

@@ -9,12 +9,11 @@ from typing import Any
 from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.errors import InputError, concerning
 from ckpttool.families.registry import AnyFamily, known_family
-from ckpttool.formats.leras import is_optimizer_name
 from ckpttool.health.findings import fit_findings
 from ckpttool.jobs import surgery
 from ckpttool.jobs.creation import checked_name
 from ckpttool.jobs.opening import find_source
-from ckpttool.segments import TrainingRecord
+from ckpttool.segments import RECORD_KEY, TrainingRecord
 from ckpttool.store.access import AnyPath
 from ckpttool.store.locate import find_all
 from ckpttool.store.location import STATE, Location
@@ -47,9 +46,9 @@ class Edits:
         if both := [part for part in self.take if part in self.reinit]:
             raise InputError(f"{both[0]} cannot both start afresh and be taken from another model. Choose one.")
 
-    @property
-    def replaces_weights(self) -> bool:
-        return bool(self.use_ema or self.swap_decoders or self.take or not all(map(is_optimizer_name, self.reinit)))
+    def replaces_weights(self, result: Checkpoint) -> bool:
+        has_fresh_network = any(result.parts[name].role == "weights" for name in self.reinit)
+        return bool(self.use_ema or self.swap_decoders or self.take or has_fresh_network)
 
     def read(self, location: Location) -> Checkpoint:
         """Damage does not matter in a part that is to be replaced."""
@@ -86,16 +85,13 @@ class Edits:
         if checkpoint.iteration is None:
             return replace(checkpoint, iteration=self.iteration)
         record, old, new = TrainingRecord.of(checkpoint), checkpoint.iteration, self.iteration or checkpoint.iteration
-        result = replace(checkpoint, iteration=new)
-        if self.iteration == 1 or (new < old and self.replaces_weights):  # the count starts again
+        result, restarts = replace(checkpoint, iteration=new), self.replaces_weights(checkpoint)
+        if self.iteration == 1 or (new < old and restarts):  # the count starts again
             result, record = replace(result, loss_history=Table()), replace(record, segments=())
-        changed = record.shifted(new - old)
-        if self.replaces_weights and len(result.loss_history):
-            changed = changed.continuing(new, "", restarts=True)
-        elif self.replaces_weights:
-            changed = replace(changed, dead_outputs=None)
-        has_record = TrainingRecord.of(checkpoint) != TrainingRecord()
-        return changed.stored_in(result) if has_record or changed.segments else result
+        record = record.shifted(new - old)
+        if restarts:
+            record = record.continuing(new, "", restarts=True)
+        return record.stored_in(result) if record != TrainingRecord() or RECORD_KEY in result.extras else result
 
     def _require_model(self, checkpoint: Checkpoint) -> None:
         if checkpoint.family is None and replace(self, use_ema=False) != Edits():

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ckpttool.errors import DamageError, InputError
-from ckpttool.families.registry import known_family
+from ckpttool.families.registry import family_of
 from ckpttool.health.findings import Finding
 from ckpttool.health.remedies import command_line
 from ckpttool.health.scan import OnProgress
@@ -84,7 +84,7 @@ def _with_outputs_checked(examination: Examination) -> list[Finding]:
     if any(finding.is_error or finding.is_missing_network or finding.code == "untrainable" for finding in findings):
         log.warning("The model cannot be run as it is, so its outputs were not checked.")
         return findings
-    if known_family(checkpoint.family) is None:
+    if family_of(checkpoint) is None:
         raise InputError(
             f"{location.path}: ckpt can judge only the outputs of a whole SAEHD, AMP, Quick96 or XSeg model. "
             "Leave out --outputs."

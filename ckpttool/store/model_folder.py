@@ -13,6 +13,7 @@ from ckpttool.formats import data_dat, leras
 from ckpttool.formats.inheritance import inherited_options, inheriting
 from ckpttool.formats.source import Source
 from ckpttool.formats.summary import Summary, read_summary, write_summary
+from ckpttool.segments import RECORD_KEY, plain_record
 from ckpttool.store import discovery
 from ckpttool.store.commit import current_path
 from ckpttool.store.discovery import BACKUPS, DATA, SUMMARY, TEMPORARY, part_suffix
@@ -59,9 +60,12 @@ class ModelFolder(Location):
         try:
             notes = self.read_notes()
         except DamageError as error:
+            if error.code == "changed":
+                raise
             log.warning("%s: %s.", error.path, error.cause)
             notes = Notes()
-        state = replace(state, seed=notes.seed, metadata=notes.metadata)
+        extras = state.extras | ({RECORD_KEY: notes.training} if notes.training else {})
+        state = replace(state, seed=notes.seed, metadata=notes.metadata, extras=extras)
         return Reading(replace(state, parts=parts, name=name, family=family), damage)
 
     def read_state(self) -> Checkpoint:
@@ -102,7 +106,9 @@ class ModelFolder(Location):
     def contents(self, checkpoint: Checkpoint) -> dict[str, Content]:
         self._require_findable(checkpoint.parts)
         stem = self.site.stem
-        notes = Notes(checkpoint.seed, checkpoint.metadata, data_dat.stored_iteration(checkpoint))
+        record = plain_record(checkpoint)
+        notes = Notes(checkpoint.seed, checkpoint.metadata, data_dat.stored_iteration(checkpoint), training=record)
+        extras = {key: value for key, value in checkpoint.extras.items() if key != RECORD_KEY}
         parts = checkpoint.map(lambda part, key, tensor: notes.recording(part.name, key, leras.storable(tensor))).parts
         contents: dict[str, Content] = {
             part_suffix(stem, name): partial(leras.write_part, part.tensors) for name, part in parts.items()
@@ -112,7 +118,7 @@ class ModelFolder(Location):
         self._warn_of_other_defaults(checkpoint)
         contents[_NOTES] = notes.write  # after the parts, whose digests it gathers as they are written
         contents[SUMMARY] = partial(write_summary, checkpoint, stem)
-        contents[DATA] = partial(data_dat.write_state, checkpoint)
+        contents[DATA] = partial(data_dat.write_state, replace(checkpoint, extras=extras))
         return contents
 
     def _warn_of_other_defaults(self, checkpoint: Checkpoint) -> None:

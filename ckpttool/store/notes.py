@@ -25,6 +25,8 @@ class Notes:
     """That of the save which the digests describe."""
     digests: dict[str, dict[str, Digest]] = field(default_factory=dict)
     """By part and key."""
+    training: Any = None
+    """The stored form of a `TrainingRecord`."""
 
     def recording(self, part: str, key: str, tensor: Tensor) -> Tensor:
         """The tensor, whose digest is noted here as it is read."""
@@ -51,7 +53,7 @@ def read_notes(source: Source) -> Notes:
         if fields.pop("check") == _check(fields) and isinstance(fields["seed"], int | None):
             metadata = {key: str(value) for key, value in fields["metadata"].items()}
             digests = {part: {k: Digest(*v) for k, v in keys.items()} for part, keys in fields["digests"].items()}
-            return Notes(fields["seed"], metadata, fields["iteration"], digests)
+            return Notes(fields["seed"], metadata, fields["iteration"], digests, fields.get("training"))
     except MALFORMED:
         pass
     cause = "ckpt's record of the seed and the digests is damaged, which does not harm the model"

@@ -68,7 +68,7 @@ def test_bad_flags(ckpt, model, flags, message):
 
 
 def a_forks_family(model):
-    rename_model(model, "tiny_SAEHD", "tiny_ME")
+    rename_model(model, "tiny_SAEHD", "tiny_LEGACY")
 
 
 def a_ports_keys(model):
@@ -88,7 +88,7 @@ def extra_layers(model):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (a_forks_family, "family ME"),
+        (a_forks_family, "family LEGACY"),
         (a_ports_keys, "PyTorch port"),
         (an_old_architecture, "liaehd"),
         (extra_layers, "residual block"),

@@ -14,7 +14,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from ckpttool import InputError, Observer, WorkError, convert, open_checkpoint
 from ckpttool.store import commit, disk
 from ckpttool.store.writer import Writer
-from ckpttool.train import memory, run
+from ckpttool.train import memory, saver
 from ckpttool.train.trainer import Trainer
 from tests.helpers import exact, stored
 from tests.train import small
@@ -94,7 +94,7 @@ def test_a_failed_save_stops_an_endless_run(ckpt, tmp_path, monkeypatch):
 
 
 def test_a_save_that_fails_in_any_way_is_not_called_saved(tmp_path, monkeypatch):
-    monkeypatch.setattr(run, "has_room_for", lambda _: False)
+    monkeypatch.setattr(saver, "has_room_for", lambda _: False)
     before = stored(model := small.make(tmp_path))
     monkeypatch.setattr(disk, "write", Mock(side_effect=MemoryError))
     with pytest.raises(WorkError, match=r"not saved.*MemoryError"):
@@ -126,7 +126,7 @@ def test_an_output_that_cannot_hold_the_model_is_refused_before_any_step(ckpt, t
 
 
 def test_without_room_for_a_copy_training_waits_for_the_save(tmp_path, monkeypatch):
-    monkeypatch.setattr(run, "has_room_for", lambda _: False)
+    monkeypatch.setattr(saver, "has_room_for", lambda _: False)
     model, seen = small.make(tmp_path), []
     small.session(model).train(
         steps=3, save_every=2, observer=At(4, lambda: seen.append(open_checkpoint(model).iteration))
