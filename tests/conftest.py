@@ -21,6 +21,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # every core has its own worker, and th
     os.environ |= {"TF_NUM_INTRAOP_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
+@pytest.fixture(autouse=True, scope="session")
+def no_wait_for_deepfacelab():
+    """The tests' interrupted saves are fresh, but nobody is going to finish them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ckpttool.store.model_folder._SAVE_PAUSE_SECONDS", 0)
+        yield
+
+
 @pytest.fixture
 def copy_of(tmp_path):
     def copy(folder, name="model"):

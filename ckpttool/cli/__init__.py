@@ -72,4 +72,5 @@ def run() -> None:
     # Imports and graph building make many objects and little garbage. Searching them takes a tenth of a short command.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
-    main(prog_name="ckpt")
+    # On Windows, click would expand every argument as a file pattern, also that of --match. Paths expand themselves.
+    main(prog_name="ckpt", windows_expand_args=False)

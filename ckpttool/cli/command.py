@@ -1,6 +1,9 @@
 """What all commands share: flags, and the way from an error to an exit code."""
 
+import glob
 import math
+import os
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -17,11 +20,20 @@ from ckpttool.seeding import SEED_LIMIT
 REFUSED, FAILED = 2, 3
 
 
+def expanded(word: str) -> list[str]:
+    """Return the paths that an argument means. Windows' shells leave `~` and wildcards to the program."""
+    if sys.platform != "win32" or os.path.lexists(word):
+        return [word]
+    word = os.path.expanduser(os.path.expandvars(word))  # noqa: PTH111 (a Path would lose a closing separator)
+    return sorted(glob.glob(word, recursive=True)) or [word]  # noqa: PTH207
+
+
 class _GivenPath(click.Path):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if value == "":  # a script's unset variable, which would mean the current folder
             self.fail("the path is empty. For the current folder, give a dot.", param, ctx)
-        return super().convert(value, param, ctx)
+        matches = expanded(value) if isinstance(value, str) else ()
+        return super().convert(matches[0] if len(matches) == 1 else value, param, ctx)
 
 
 PATH = _GivenPath(path_type=Path, readable=False)

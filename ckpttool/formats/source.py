@@ -3,8 +3,9 @@
 import errno
 import io
 import os
+import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ import numpy as np
 from ckpttool.errors import DamageError, InputError
 from ckpttool.tensor import CHUNK_BYTES, Array, DType, Shape, Tensor
 from ckpttool.text import quantity, some_of
+from ckpttool.windows import open_shared
 
 _MOST_HELD_FILES = 128  # macOS allows a process 256, and a model may have thousands of shards
 
@@ -90,23 +92,30 @@ class Readable(Protocol):
         """End one reading."""
 
 
+def open_for_reading(path: Path) -> io.RawIOBase:
+    """Open a file without a buffer, and without standing in the way of a program that replaces it."""
+    if hasattr(path, "source"):  # a path into a zip
+        return cast(io.RawIOBase, path.open("rb"))
+    return io.open(path, "rb", buffering=0, opener=open_shared)  # noqa: UP020 (the tests watch `io.open`)
+
+
 class _OpenFile:
     """A source's descriptor. Each read checks that the file is unchanged."""
 
     def __init__(self, source: Source, *, is_held: bool = False) -> None:
         self._source, self._is_held, self._lock = source, is_held, threading.Lock()
         with reading(source.path):
-            self._stream = source.path.open("rb", buffering=0)
+            self._stream = open_for_reading(source.path)
 
     def read_into(self, buffer: Any, offset: int) -> int:
         source, descriptor = self._source, self._stream.fileno()
         try:
             if hasattr(os, "preadv"):
-                count = os.preadv(descriptor, [buffer], offset)
+                count: int = os.preadv(descriptor, [buffer], offset)
             else:  # on Windows, threads share the descriptor's position
                 with self._lock:
                     self._stream.seek(offset)
-                    count = self._stream.readinto(buffer)
+                    count = self._stream.readinto(buffer) or 0
             status = os.fstat(descriptor)
         except OSError as error:
             raise _unreadable(source.path, error) from error
@@ -153,19 +162,26 @@ class _HeldFiles:
     def __init__(self) -> None:
         self._files: dict[Source, _OpenFile] = {}
         self._lock = threading.Lock()
+        self.room = _MOST_HELD_FILES
 
     def open(self, source: Source) -> _OpenFile:
         with self._lock:
             if (file := self._files.get(source)) is None:
-                has_room = len(self._files) < _MOST_HELD_FILES
+                has_room = len(self._files) < self.room
                 file = _OpenFile(source, is_held=has_room)
                 if has_room:
                     self._files[source] = file
             return file
 
+    def sources(self) -> set[Source]:
+        return set(self._files)
+
+    def let_go(self, sources: Collection[Source]) -> None:
+        for source in sources:
+            self._files.pop(source).close()
+
     def close(self) -> None:
-        for file in self._files.values():
-            file.close()
+        self.let_go(self.sources())
 
 
 _held_files: ContextVar[_HeldFiles | None] = ContextVar("held_files", default=None)
@@ -187,6 +203,21 @@ def holding_files() -> Iterator[None]:
             yield
         finally:
             _held_files.reset(token)
+
+
+@contextmanager
+def holding_tentatively() -> Iterator[Callable[[], None]]:
+    """Yield a function that closes the files which this block has added to those that are held."""
+    held = _held_files.get() or _HeldFiles()
+    earlier = held.sources()
+    yield lambda: held.let_go(held.sources() - earlier)
+
+
+def stop_holding(is_doomed: Callable[[Path], bool]) -> None:
+    """Close the held files that this process is about to replace, and hold no others from now on."""
+    if held := _held_files.get():
+        held.let_go([source for source in held.sources() if is_doomed(source.path)])
+        held.room = 0
 
 
 def require_shards(paths: Sequence[Path], index: Path) -> list[Source]:
@@ -214,6 +245,16 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise _unreadable(path, error) from error
+    except UnicodeEncodeError as error:
+        raise unencodable(path, error) from error
+
+
+def unencodable(path: Path, error: UnicodeEncodeError) -> InputError:
+    letters = ascii(error.object[error.start : error.end])
+    return InputError(
+        f"{path}: file names are in {sys.getfilesystemencoding()} here, which has no {letters}. "
+        "Set PYTHONUTF8=1, or choose another name. `ckpt edit --rename` changes a model's."
+    )
 
 
 def _unreadable(path: Path, error: OSError) -> InputError:

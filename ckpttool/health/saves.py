@@ -31,19 +31,21 @@ def save_findings(folder: ModelFolder, checkpoint: Checkpoint, summary: Summary)
             yield Finding("warning", error)
 
 
-def explained(folder: ModelFolder, findings: list[Finding]) -> list[Finding]:
-    """Where another file explains why one is missing, that is the one finding."""
-    findings = [_in_keras_form(folder, finding) or finding for finding in findings]
+def temporary_findings(folder: ModelFolder) -> Iterator[Finding]:
     live = {path.name for path in folder.files().values()}
     for part, path in folder.temporaries().items():
         if path.stem in live:
             cause = "a save stopped before this file could replace the old one"
-            findings.append(Finding("warning", DamageError(path, "orphan-temp", cause), part))
+            yield Finding("warning", DamageError(path, "orphan-temp", cause), part)
         else:
             cause = "a save stopped after deleting the old file and before renaming this one"
-            findings = [finding for finding in findings if finding.part != part]
-            findings.append(Finding("error", DamageError(path, "orphan-temp", cause), part))
-    return findings
+            yield Finding("error", DamageError(path, "orphan-temp", cause), part)
+
+
+def explained(folder: ModelFolder, findings: list[Finding], temporaries: list[Finding]) -> list[Finding]:
+    """Add the `temporary_findings`. Where another file explains why one is missing, that is the one finding."""
+    not_renamed = {finding.part for finding in temporaries if finding.is_error}
+    return [_in_keras_form(folder, each) or each for each in findings if each.part not in not_renamed] + temporaries
 
 
 def _in_keras_form(folder: ModelFolder, finding: Finding) -> Finding | None:

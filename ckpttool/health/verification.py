@@ -9,14 +9,15 @@ from ckpttool.errors import DamageError
 from ckpttool.families.inference import infer_options
 from ckpttool.families.registry import known_family
 from ckpttool.formats.detect import detect
-from ckpttool.formats.source import Source
+from ckpttool.formats.source import Source, holding_files
 from ckpttool.formats.summary import Summary
 from ckpttool.health.findings import Finding, fit_findings, lost_part
 from ckpttool.health.fit import missing_tensors
 from ckpttool.health.remedies import with_remedies
-from ckpttool.health.saves import explained, save_findings
+from ckpttool.health.saves import explained, save_findings, temporary_findings
 from ckpttool.health.scan import OnProgress, Scan, scan_parts, scan_tensor
 from ckpttool.health.values import loss_findings, tensor_findings
+from ckpttool.store.consistency import undisturbed
 from ckpttool.store.digests import Digest
 from ckpttool.store.discovery import DATA
 from ckpttool.store.location import STATE, Location, Reading
@@ -52,18 +53,12 @@ def findings_of(location: Location, on_progress: OnProgress | None = None) -> li
     return examine(location, on_progress).findings
 
 
+@holding_files()
 def examine(location: Location, on_progress: OnProgress | None = None) -> Examination:
-    reading = _read(location)
+    reading, summary, notes, findings, leftovers = undisturbed(location.site, lambda: _read_structure(location))
     checkpoint = reading.checkpoint
-    findings = [Finding("error", damage, part) for part, damage in reading.damage.items()]
-    summary, notes, state_path = Summary(), Notes(), location.path
-    if isinstance(location, ModelFolder) and location.site.stem:
-        summary, state_path = location.read_summary(), location.site.path(DATA)
-        try:
-            notes = location.read_notes()
-        except DamageError as error:
-            findings.append(Finding("warning", error))
-        findings += save_findings(location, checkpoint, summary)
+    is_model_folder = isinstance(location, ModelFolder) and location.site.stem
+    state_path = location.site.path(DATA) if is_model_folder else location.path
     # Once DeepFaceLab has trained the model further, the digests describe an earlier state.
     recorded = notes.digests if (checkpoint.iteration or summary.iteration) in (None, notes.iteration) else {}
 
@@ -82,9 +77,25 @@ def examine(location: Location, on_progress: OnProgress | None = None) -> Examin
     findings += _unreadable([checkpoint.options, checkpoint.previews, checkpoint.extras])
     findings += loss_findings(checkpoint, state_path)
     if isinstance(location, ModelFolder):
-        findings = explained(location, findings)
+        findings = explained(location, findings, leftovers)
     findings.sort(key=lambda finding: not finding.is_error)
     return Examination(location, checkpoint, with_remedies(location, checkpoint, findings), scans, summary, recorded)
+
+
+def _read_structure(location: Location) -> tuple[Reading, Summary, Notes, list[Finding], list[Finding]]:
+    """Read all that must be of one save. The lists are the findings about the files, and about `.tmp` files."""
+    reading, summary, notes = _read(location), Summary(), Notes()
+    findings = [Finding("error", damage, part) for part, damage in reading.damage.items()]
+    if not isinstance(location, ModelFolder):
+        return reading, summary, notes, findings, []
+    if location.site.stem:
+        summary = location.read_summary()
+        try:
+            notes = location.read_notes()
+        except DamageError as error:
+            findings.append(Finding("warning", error))
+        findings += save_findings(location, reading.checkpoint, summary)
+    return reading, summary, notes, findings, list(temporary_findings(location))
 
 
 def _read(location: Location) -> Reading:

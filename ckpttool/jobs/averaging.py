@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ckpttool.arithmetic.mean import Term, checked_weights, is_averaged, mean, newest
 from ckpttool.errors import InputError
+from ckpttool.formats.source import holding_files
 from ckpttool.health.findings import structural_findings
 from ckpttool.jobs.opening import find_sources
 from ckpttool.jobs.progress import OnProgress
@@ -32,6 +33,7 @@ class Average:
     """How many were averaged."""
 
 
+@holding_files()
 def average(
     paths: Sequence[AnyPath],
     output: AnyPath,

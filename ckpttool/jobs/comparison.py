@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 from ckpttool.arithmetic.difference import Difference, difference
+from ckpttool.formats.source import holding_files
 from ckpttool.jobs.opening import find_sources
 from ckpttool.jobs.progress import OnProgress, counted_together
 from ckpttool.store.access import AnyPath
 
 
+@holding_files()
 def diff(
     a: AnyPath, b: AnyPath, *, model: str | Sequence[str] | None = None, on_progress: OnProgress | None = None
 ) -> Difference:

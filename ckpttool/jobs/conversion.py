@@ -11,7 +11,7 @@ from ckpttool.checkpoint import Checkpoint, Omitted
 from ckpttool.errors import InputError
 from ckpttool.formats.detect import Format
 from ckpttool.formats.dtypes import resolve_dtype
-from ckpttool.formats.source import reading
+from ckpttool.formats.source import holding_files, reading
 from ckpttool.health.findings import structural_findings
 from ckpttool.jobs.adapting import adapted, omissions
 from ckpttool.jobs.opening import find_source, with_void_dtype
@@ -41,6 +41,7 @@ class Conversion:
     """The source's tensors that safetensors cannot hold, such as strings."""
 
 
+@holding_files()
 def convert(
     source: AnyPath,
     target: AnyPath,

@@ -10,6 +10,7 @@ from ckpttool.arithmetic.difference import Pair, differing_options
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import InputError
 from ckpttool.families.registry import AnyFamily
+from ckpttool.formats.source import holding_files
 from ckpttool.jobs.edits import Edits
 from ckpttool.jobs.opening import find_source
 from ckpttool.jobs.progress import OnProgress
@@ -32,6 +33,7 @@ class Edit:
     """Those that changed, from and to. One that was set may have changed another."""
 
 
+@holding_files()
 def edit(
     path: AnyPath,
     *,

@@ -10,6 +10,7 @@ from ckpttool.errors import InputError
 from ckpttool.families.family import Family
 from ckpttool.families.registry import AnyFamily
 from ckpttool.formats.npz import NPZ, read_npz
+from ckpttool.formats.source import holding_files
 from ckpttool.jobs.soundness import is_healthy
 from ckpttool.store.access import AnyPath
 from ckpttool.store.locate import Finder, find
@@ -59,6 +60,7 @@ def open_checkpoint(
     return with_void_dtype(find_source(path, model), void_dtype).read().whole()
 
 
+@holding_files()
 def load_model(path: AnyPath, *, model: str | None = None, family: AnyFamily | None = None) -> Family:
     """A stored model with its weights, to compute with. It needs no optimizer state, but takes any averages."""
     return model_at(find_source(path, model), family)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import DamageError, InputError
-from ckpttool.formats.source import reading
+from ckpttool.formats.source import holding_files, reading
 from ckpttool.health.findings import Finding
 from ckpttool.health.verification import examine
 from ckpttool.jobs.inspection import optimizer_summary
@@ -33,6 +33,7 @@ class Report:
     findings: list[Finding]
 
 
+@holding_files()
 def write_report(
     path: AnyPath,
     output: AnyPath,

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ckpttool.errors import DamageError, InputError
 from ckpttool.families.registry import family_of
+from ckpttool.formats.source import holding_files
 from ckpttool.health.findings import Finding
 from ckpttool.health.remedies import command_line
 from ckpttool.health.scan import OnProgress
@@ -39,6 +40,7 @@ class Verification:
         return not any(finding.is_error for finding in self.findings)
 
 
+@holding_files()
 def verify(
     path: AnyPath, *, model: str | None = None, outputs: bool = False, on_progress: OnProgress | None = None
 ) -> Verification:

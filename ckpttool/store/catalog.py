@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ckpttool.errors import InputError
 from ckpttool.store import history
+from ckpttool.store.consistency import undisturbed
 from ckpttool.store.locate import find
 from ckpttool.store.location import Location
 from ckpttool.store.model_folder import ModelFolder
@@ -45,6 +46,10 @@ class Entry:
 
 def entries_of(location: Location) -> list[Entry]:
     """Newest first. Reads only records and summaries, so an autobackup has no loss here."""
+    return undisturbed(location.site, lambda: _entries(location))
+
+
+def _entries(location: Location) -> list[Entry]:
     kept = [_entry(location, entry_id, folder) for entry_id, folder in reversed(history.by_id(location.site).items())]
     backups = [_autobackup(location, folder) for folder in _newest_first(location.backups())]
     entries = heapq.merge(kept, backups, key=lambda entry: entry.time, reverse=True)

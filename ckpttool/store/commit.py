@@ -11,8 +11,8 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 from ckpttool.store import disk, entry_ids
-from ckpttool.store.manifest import Manifest, draft_path, fingerprint, publish, read_manifest, withdraw
-from ckpttool.store.site import PREVIEW, Site
+from ckpttool.store.manifest import FormerName, Manifest, draft_path, fingerprint, publish, read_manifest, withdraw
+from ckpttool.store.site import BELONGINGS, PREVIEW, Site
 
 
 def commit(site: Site, manifest: Manifest) -> None:
@@ -25,6 +25,8 @@ def apply(site: Site, manifest: Manifest) -> None:
     disk.sync_folder(site.sidecar)
     if manifest.files or manifest.before:
         _replace_files(site, manifest)
+    if manifest.former:
+        _retire(site, manifest.former)
     if manifest.adds or manifest.drops:
         _change_history(site, manifest)
     withdraw(site)
@@ -34,6 +36,7 @@ def apply(site: Site, manifest: Manifest) -> None:
 def discard_drafts(site: Site) -> None:
     for draft in (site.staging, site.keeping, draft_path(site)):
         disk.remove(draft)
+    disk.remove_displaced(site.sidecar)
 
 
 def pending_changes(site: Site) -> dict[str, Path | None]:
@@ -44,10 +47,20 @@ def pending_changes(site: Site) -> dict[str, Path | None]:
     return {**dict.fromkeys(_still_to_remove(site, manifest)), **still_staged(site, manifest)}
 
 
+def retiring_files(site: Site) -> list[str]:
+    """Return the names of the files that a committed rename to this site has yet to remove."""
+    manifest = read_manifest(site)
+    if manifest is None or manifest.former is None or is_overtaken(site, manifest):
+        return []
+    return [manifest.former.stem + suffix for suffix in _still_to_retire(site, manifest.former)]
+
+
 def current_path(site: Site, suffix: str) -> Path | None:
     """Where the site's file of this suffix is to be read, if it has one."""
-    path = pending_changes(site).get(suffix, site.path(suffix))
-    return path if path and path.is_file() else None
+    live = site.path(suffix)
+    staged = pending_changes(site).get(suffix, live)
+    # The writer may have moved it into place by now.
+    return staged and next((path for path in (staged, live) if path.is_file()), None)
 
 
 def still_staged(site: Site, manifest: Manifest) -> dict[str, Path]:
@@ -71,12 +84,12 @@ def _replace_files(site: Site, manifest: Manifest) -> None:
             disk.sync_folder(site.sidecar)
             disk.sync_folder(site.folder)
         with _unless_viewed(suffix):
-            disk.replace(staged, site.path(suffix))
+            disk.replace_open(staged, site.path(suffix), site.sidecar)
     disk.sync_folder(site.folder)
     removals = _still_to_remove(site, manifest)
     for suffix in removals:
         with _unless_viewed(suffix):
-            disk.remove(site.path(suffix))
+            disk.remove_open(site.path(suffix), site.sidecar)
     for folder in sorted({site.path(suffix).parent for suffix in removals}):
         disk.sync_folder(folder)
 
@@ -90,6 +103,28 @@ def _still_to_remove(site: Site, manifest: Manifest) -> list[str]:
     """Leaves out a file that another program has written since."""
     unreplaced = {suffix: old for suffix, old in manifest.before.items() if suffix not in manifest.files}
     return [suffix for suffix, old in unreplaced.items() if old and fingerprint(site.path(suffix)) == old]
+
+
+def _retire(site: Site, former: FormerName) -> None:
+    """Take over what belongs to the model's former name, and remove its files."""
+    old = Site(site.folder, former.stem)
+    for suffix in BELONGINGS:
+        if old.path(suffix).exists() and not site.path(suffix).exists():
+            disk.replace(old.path(suffix), site.path(suffix))
+    for suffix in _still_to_retire(site, former):
+        with _unless_viewed(suffix):
+            disk.remove_open(old.path(suffix), site.sidecar)
+    for folder in (site.sidecar, old.sidecar, site.folder):
+        if folder.is_dir():
+            disk.sync_folder(folder)
+    disk.remove_if_empty(old.sidecar)
+
+
+def _still_to_retire(site: Site, former: FormerName) -> list[str]:
+    """Return none if another program has saved the model under its former name since, which makes that its own."""
+    old = Site(site.folder, former.stem)
+    present = {suffix: found for suffix in former.files if (found := fingerprint(old.path(suffix)))}
+    return list(present) if present.items() <= former.files.items() else []
 
 
 def _change_history(site: Site, manifest: Manifest) -> None:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import secrets
 import shutil
 import stat
 import time
@@ -12,6 +13,8 @@ from typing import BinaryIO
 
 # A virus scanner or indexer on Windows holds a new file for a moment.
 _RETRY_PAUSES = (0.05, 0.1, 0.2, 0.5, 1, 2, 4)
+_IS_WINDOWS = os.name == "nt"
+_DISPLACED = "displaced-"
 _JUNCTION = 0xA0000003  # IO_REPARSE_TAG_MOUNT_POINT, which `stat` has on Windows alone
 _SYNC_UNSUPPORTED = {errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EACCES, errno.EPERM, errno.EBADF}
 
@@ -59,6 +62,52 @@ def replace(source: Path, target: Path) -> None:
     _patiently(lambda: source.replace(target), target)
 
 
+def replace_open(source: Path, target: Path, aside: Path) -> None:
+    """Like `replace`, for a target that a reader may hold open for long. It is missing for a moment if so.
+
+    Windows replaces no open file. It does let one be moved, here into the folder `aside`, if its reader allows that.
+    """
+    if not _IS_WINDOWS:
+        return replace(source, target)
+
+    def change() -> None:
+        try:
+            source.replace(target)
+        except PermissionError:
+            if not target.is_file():
+                raise
+            displaced = target.replace(_displaced_in(aside))
+            try:
+                source.replace(target)
+            except OSError:  # it is the source that is held, and other programs must still find a file
+                displaced.replace(target)
+                raise
+
+    return _patiently(change, target)
+
+
+def remove_displaced(folder: Path) -> None:
+    """Delete the files that were moved aside. On some disks its name stays until the reader closes it."""
+    for path in folder.glob(f"{_DISPLACED}*"):
+        with suppress(OSError):
+            path.chmod(stat.S_IWRITE)
+        with suppress(OSError):
+            path.unlink()
+
+
+def remove_open(path: Path, aside: Path) -> None:
+    """Like `remove`, for files that a reader may hold open for long.
+
+    On exFAT and older Windows, a deleted file that is still open keeps its folder alive. So the files go `aside` first.
+    """
+    if _IS_WINDOWS and path.is_file():
+        replace(path, _displaced_in(aside))
+    elif _IS_WINDOWS and path.is_dir() and not is_link(path):
+        for child in sorted(path.iterdir()):
+            remove_open(child, aside)
+    remove(path)
+
+
 def remove(path: Path) -> None:
     """Remove a file or a whole folder, if it is there."""
     if path.is_dir() and not is_link(path):
@@ -93,6 +142,10 @@ def require_space(folder: Path, nbytes: int) -> None:
         return
     if usage.total and usage.free < nbytes:
         raise OSError(errno.ENOSPC, f"it takes {nbytes / 1e6:,.0f} MB, and {usage.free / 1e6:,.0f} MB are free")
+
+
+def _displaced_in(folder: Path) -> Path:
+    return folder / f"{_DISPLACED}{secrets.token_hex(4)}"
 
 
 def _sync_if_supported(path: Path, access: int) -> None:

@@ -35,10 +35,10 @@ def drop(site: Site, ids: Collection[str]) -> None:
     for age, (each, folder) in enumerate(reversed(folders(site).items())):
         if each in ids and age == 0 and not disk.is_link(folder):
             for child in sorted(folder.iterdir()):
-                disk.remove(child)
+                disk.remove_open(child, site.sidecar)
             disk.sync_folder(folder)
         elif each in ids or (age > 0 and not any(folder.iterdir())):
-            disk.remove(folder)
+            disk.remove_open(folder, site.sidecar)
     disk.sync_folder(site.history)
 
 

@@ -21,5 +21,14 @@ def by_id(site: Site) -> dict[str, Path]:
     with suppress(DamageError):  # the history is needed most when something is damaged
         if (manifest := read_manifest(site)) and not is_overtaken(site, manifest):
             pending = {entry_ids.id_of(name): site.sidecar / draft for name, draft in manifest.adds.items()}
+            if manifest.former:
+                folders = entry_ids.folders(Site(site.folder, manifest.former.stem)) | folders
             folders = {name: folder for name, folder in (pending | folders).items() if name not in manifest.drops}
-    return {name: folders[name] for name in entry_ids.in_order(folders) if any(folders[name].glob("*"))}
+    return {name: folders[name] for name in entry_ids.in_order(folders) if _has_files(folders[name])}
+
+
+def _has_files(folder: Path) -> bool:
+    try:
+        return any(folder.glob("*"))
+    except OSError:  # a running trainer is dropping it
+        return False

@@ -21,12 +21,23 @@ Finder: TypeAlias = Callable[[Path, str | None], Location]
 
 # Each gives the checkpoints of its kind that a path may mean, and the first to find any wins.
 _FINDERS = (model_folders, registered_file, sharded_model, safetensors_in, tensorflow_checkpoints, writable_file)
+_TRIES = 4
 
 
 def find_all(path: Path, model: str | None = None) -> list[Location]:
     """The checkpoints that `path` may mean: at least one. `model` is a name, or name and family."""
     if split_reference(path):
         raise unchangeable(path)
+    for _ in range(_TRIES - 1):
+        try:
+            return _find_all(path, model)
+        except InputError as error:  # a trainer may have replaced or moved the file at which a finder was looking
+            if not (isinstance(error.__cause__, OSError) or getattr(error, "code", None) == "changed"):
+                raise
+    return _find_all(path, model)
+
+
+def _find_all(path: Path, model: str | None) -> list[Location]:
     with reading(path):
         path = through_zip(as_listed(path))
         found = next(filter(None, (finder(path) for finder in _FINDERS)), None)

@@ -8,6 +8,7 @@ from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import DamageError
 from ckpttool.formats.detect import Format
 from ckpttool.formats.source import Source
+from ckpttool.store.consistency import undisturbed
 from ckpttool.store.site import Site
 from ckpttool.store.staging import Content
 
@@ -44,8 +45,16 @@ class Location(ABC):
     def files(self) -> dict[str, Path]:
         """The files that are there now, by suffix."""
 
+    def read(self) -> Reading:
+        """Read the structure of one whole save, even while a trainer is saving here."""
+        return undisturbed(self.site, self._read, self.is_being_saved)
+
     @abstractmethod
-    def read(self) -> Reading: ...
+    def _read(self) -> Reading: ...
+
+    def is_being_saved(self, reading: Reading) -> bool:
+        """Return whether a program that makes no atomic commits is in the middle of the save that was read."""
+        return False
 
     @abstractmethod
     def contents(self, checkpoint: Checkpoint) -> dict[str, Content]:

@@ -1,5 +1,6 @@
 """The list of all that one commit changes, in the model and in its history."""
 
+import io
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -10,14 +11,23 @@ import xxhash
 from ckpttool import limits
 from ckpttool.errors import DamageError, InputError
 from ckpttool.formats.bounds import load_json
-from ckpttool.formats.source import Source, reading
+from ckpttool.formats.source import Source, open_for_reading, reading
 from ckpttool.store import disk
 from ckpttool.store.entry_ids import NAME
 from ckpttool.store.site import Site, require_plain_names
 from ckpttool.store.staging import MALFORMED, Receipt, content_of, read_receipts, write_durably
 
-_VERSION = 1
+_VERSION, _RENAMING_VERSION = 1, 2
 _FINGERPRINT_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class FormerName:
+    """The model of another name that a commit replaces, and whose history it takes over."""
+
+    stem: str
+    files: dict[str, str | None]
+    """The fingerprint of each of its files by suffix, in the order in which they are removed."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,7 @@ class Manifest:
     """By the new entry's folder name, the draft in the sidecar that becomes it."""
     drops: list[str] = field(default_factory=list)
     """The ids of the entries that go."""
+    former: FormerName | None = None
 
     @property
     def last(self) -> str:
@@ -41,7 +52,8 @@ class Manifest:
 def publish(site: Site, manifest: Manifest) -> None:
     """The commit point."""
     disk.remove(draft_path(site))
-    write_durably(draft_path(site), content_of(json.dumps({"version": _VERSION, **asdict(manifest)}).encode()))
+    fields = {"version": _RENAMING_VERSION if manifest.former else _VERSION, **asdict(manifest)}
+    write_durably(draft_path(site), content_of(json.dumps(fields).encode()))
     disk.replace(draft_path(site), site.manifest)
 
 
@@ -63,12 +75,12 @@ def read_manifest(site: Site) -> Manifest | None:
     path = site.manifest
     with reading(path):
         try:
-            with path.open("rb") as stream:
+            with io.BufferedReader(open_for_reading(path)) as stream:
                 data = stream.read(limits.HEADER_BYTES + 1)
         except (FileNotFoundError, NotADirectoryError):
             return None
     try:
-        if (fields := load_json(data))["version"] <= _VERSION:
+        if (fields := load_json(data))["version"] <= _RENAMING_VERSION:
             return _manifest_of(fields, site)
     except MALFORMED as error:
         raise interrupted_and_damaged(path, "malformed") from error
@@ -80,7 +92,11 @@ def _manifest_of(fields: Any, site: Site) -> Manifest:
     require_plain_names(stem, before)
     if not all(map(NAME.fullmatch, adds)) or not {*adds.values()} <= {site.staging.name, site.keeping.name}:
         raise ValueError(adds)
-    return Manifest(stem, read_receipts(fields["files"], stem), before, adds, list(map(str, fields["drops"])))
+    if former := fields.get("former"):
+        former = FormerName(str(former["stem"]), dict(**former["files"]))
+        require_plain_names(former.stem, former.files)
+    drops = list(map(str, fields["drops"]))
+    return Manifest(stem, read_receipts(fields["files"], stem), before, adds, drops, former or None)
 
 
 def interrupted_and_damaged(path: Path, code: str) -> DamageError:

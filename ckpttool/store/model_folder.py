@@ -16,6 +16,7 @@ from ckpttool.formats.summary import Summary, read_summary, write_summary
 from ckpttool.segments import RECORD_KEY, plain_record
 from ckpttool.store import discovery
 from ckpttool.store.commit import current_path
+from ckpttool.store.consistency import seconds_since_change
 from ckpttool.store.discovery import BACKUPS, DATA, SUMMARY, TEMPORARY, part_suffix
 from ckpttool.store.location import STATE, Location, Reading
 from ckpttool.store.notes import Notes, read_notes
@@ -24,6 +25,9 @@ from ckpttool.store.staging import Content
 from ckpttool.text import some_of
 
 _NOTES = f"{SIDECAR}/state.json"
+
+# DeepFaceLab touches no file while it pickles the next. An unfinished save that has been still for longer was cut off.
+_SAVE_PAUSE_SECONDS = 5
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +49,7 @@ class ModelFolder(Location):
         files = {part_suffix(self.site.stem, part): path for part, path in self._part_files().items()}
         return files | {suffix: path for suffix in (SUMMARY, _NOTES, DATA) if (path := current_path(self.site, suffix))}
 
-    def read(self) -> Reading:
+    def _read(self) -> Reading:
         damage, parts = {}, {}
         try:
             state = self.read_state()
@@ -67,6 +71,12 @@ class ModelFolder(Location):
         extras = state.extras | ({RECORD_KEY: notes.training} if notes.training else {})
         state = replace(state, seed=notes.seed, metadata=notes.metadata, extras=extras)
         return Reading(replace(state, parts=parts, name=name, family=family), damage)
+
+    def is_being_saved(self, reading: Reading) -> bool:
+        if seconds_since_change(self.site) >= _SAVE_PAUSE_SECONDS:
+            return False
+        announced, stored = self.read_summary().iteration, reading.checkpoint.iteration
+        return bool(self.temporaries() or (announced and stored and announced > stored))
 
     def read_state(self) -> Checkpoint:
         """Read what `data.dat` holds, with the options that the model inherits."""

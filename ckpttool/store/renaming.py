@@ -1,67 +1,61 @@
 """Giving a model in a folder another name, which renames every one of its files.
 
-The new model is committed before the old one goes, and the history moves in between. A crash may therefore leave
-the model under both names, but never under none, and the history is always with a whole model.
+It is one commit under the new name, whose manifest also lists the files of the old one. From the commit point on,
+readers no longer see those, and find the history under the new name.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 from ckpttool.errors import InputError, WorkError
-from ckpttool.store import disk
-from ckpttool.store.commit import commit
-from ckpttool.store.discovery import BACKUPS, DATA
-from ckpttool.store.keeping import add_entry, copy_files, progress_of
-from ckpttool.store.location import Location
-from ckpttool.store.manifest import Manifest, fingerprint
+from ckpttool.store import entry_ids
+from ckpttool.store.discovery import DATA
+from ckpttool.store.keeping import copy_files, progress_of
+from ckpttool.store.manifest import FormerName, fingerprint
 from ckpttool.store.model_folder import ModelFolder
-from ckpttool.store.record import Record
-from ckpttool.store.recovery import transaction
-from ckpttool.store.site import PREVIEW, SIDECAR, Site
-from ckpttool.store.writer import Writer, writing
-
-_HISTORY = f"{SIDECAR}/history"
-# All that belongs to a model and that no save writes. The last three are DeepFaceLab's.
-_BELONGINGS = (_HISTORY, PREVIEW, BACKUPS, "_history", "_model.dfm")
+from ckpttool.store.record import Record, write_record
+from ckpttool.store.site import BELONGINGS, PREVIEW, Site
+from ckpttool.store.writer import Writer, exclusively
 
 
 @contextmanager
 def renaming(old: Writer, stem: str) -> Iterator[Writer]:
-    """A writer for the new name. Once it has saved, the old model goes into the history, and that moves over."""
+    """Yield a writer for the name `stem`, whose one save replaces the model that `old` holds the lock of."""
     new = ModelFolder(Site(old.site.folder, stem))
     _require_free(new)
-    with writing(new, overwrite=False, keep=False) as writer, transaction(old.location):
-        # A copy, since links would be shared with live files for as long as the old model stands.
-        files = copy_files(old.location)
-        record = Record("replaced", old.site.stem, files, progress_of(old.location))
+    with exclusively(new), closing(_RenamingWriter(new, old)) as writer:
+        _require_free(new)  # taking the lock may have finished another command's save
         yield writer
+
+
+class _RenamingWriter(Writer):
+    def __init__(self, location: ModelFolder, old: Writer) -> None:
+        super().__init__(location, keep=True)
+        self._old = old
+
+    def _draft_entry(self) -> str:
+        # A copy, since hard links would be shared with live files if another program went on using the old name.
+        files = copy_files(self._old.location, owner=self.site)
+        write_record(self.site.keeping, Record("replaced", self._old.site.stem, files, progress_of(self._old.location)))
+        return "replaced"
+
+    def _unused_id(self) -> str:
+        return next(entry_ids.unused(self._old.site))
+
+    def _former_name(self) -> FormerName:
+        old = self._old
+        # `data.dat` goes first, as DeepFaceLab lists a model by it.
+        files = {suffix: fingerprint(old.site.path(suffix)) for suffix in (*reversed(old.location.files()), PREVIEW)}
         if old.location.stamps() != old.stamps:
             raise WorkError(
-                f"{new.path}: another program saved {old.site.stem} meanwhile, so it stays beside {stem}. "
-                "Close DeepFaceLab, and delete the one that you do not want."
+                f"{old.location.path}: another program saved {old.site.stem} meanwhile, so it was not renamed. "
+                "Close DeepFaceLab, and try again."
             )
-        entry_id = add_entry(old.site, old.site.keeping, record)
-        _move_belongings(old.site, new.site)
-        writer.kept = entry_id
-        _remove(old.location)
+        return FormerName(old.site.stem, files)
 
 
 def _require_free(new: ModelFolder) -> None:
     # Asking the disk, too, catches a name that differs only in case where that is the same name.
-    places = [*new.files().values(), *map(new.site.path, (DATA, *_BELONGINGS))]
+    places = [*new.files().values(), *map(new.site.path, (DATA, *BELONGINGS))]
     if taken := next((path for path in places if path.exists()), None):
         raise InputError(f"{taken}: the name is in use in this folder, and renaming replaces nothing. Choose another.")
-
-
-def _move_belongings(old: Site, new: Site) -> None:
-    for suffix in _BELONGINGS:
-        if old.path(suffix).exists():
-            disk.replace(old.path(suffix), new.path(suffix))
-    for folder in (new.sidecar, old.sidecar, new.folder):
-        disk.sync_folder(folder)
-
-
-def _remove(old: Location) -> None:
-    """`data.dat` first, which is what DeepFaceLab lists a model by."""
-    files = {suffix: fingerprint(path) for suffix, path in reversed(old.files().items())}
-    commit(old.site, Manifest(old.site.stem, before=files))

@@ -81,7 +81,7 @@ class Shards(Location):
                 return safetensors.read_index(Source.at(path)).shards
         return []
 
-    def read(self) -> Reading:
+    def _read(self) -> Reading:
         files, stem = self.files(), self.site.stem
         if WHOLE in files and (self.index not in files or self.replacement() == self.site.path(WHOLE)):
             return Reading(safetensors.read_safetensors(Source.at(files[WHOLE]), stem))

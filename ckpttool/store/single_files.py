@@ -47,7 +47,7 @@ class SingleFile(Location):
 class WeightFile(SingleFile):
     format = "leras"
 
-    def read(self) -> Reading:
+    def _read(self) -> Reading:
         part = leras.read_part(self.source(), part_name(self.path.name))
         return Reading(Checkpoint({part.name: part}))
 
@@ -64,7 +64,7 @@ class WeightFile(SingleFile):
 class SafetensorsFile(SingleFile):
     format = "safetensors"
 
-    def read(self) -> Reading:
+    def _read(self) -> Reading:
         return Reading(read_safetensors(self.source(), self.path.stem))
 
     def contents(self, checkpoint: Checkpoint) -> dict[str, Content]:
@@ -85,7 +85,7 @@ class RegisteredFile(ReadOnly, SingleFile):
     def kind(self) -> str:
         return self.file_format.kind
 
-    def read(self) -> Reading:
+    def _read(self) -> Reading:
         return Reading(self.file_format.read(self.source()))
 
 

@@ -1,14 +1,22 @@
 """Where one checkpoint's files stand."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
 
 from ckpttool.errors import InputError
+from ckpttool.formats.source import unencodable
+from ckpttool.formats.zips import ZipPath
+from ckpttool.windows import with_room
 
 SIDECAR = "_ckpt"
 PREVIEW = f"{SIDECAR}/preview.png"
+# All that belongs to a model and that no save writes. The last three are DeepFaceLab's.
+BELONGINGS = (f"{SIDECAR}/history", "_autobackups", "_history", "_model.dfm")
+# As in /history/s123456-interrupted/STEM_ckpt/state.json, with room for a long part's name.
+_DEEPEST_IN_SIDECAR = 90
 
 
 @dataclass(frozen=True)
@@ -28,7 +36,8 @@ class Site:
 
     @cached_property
     def sidecar(self) -> Path:
-        return self.path(SIDECAR)
+        path = self.path(SIDECAR)
+        return path if isinstance(path, ZipPath) else with_room(path, len(self.stem) + _DEEPEST_IN_SIDECAR)
 
     @cached_property
     def manifest(self) -> Path:
@@ -60,6 +69,24 @@ class Site:
         if not _is_plain(name):
             raise InputError(f"{self.folder}: {name!r} is not a plain file name. Use a name without separators.")
         return name
+
+    def require_storable(self) -> None:
+        """Refuse a name that no file on this system can have."""
+        try:
+            os.fsencode(self.sidecar)
+        except UnicodeEncodeError as error:
+            raise unencodable(self.folder / self.stem, error) from error
+        if os.name == "nt" and (forbidden := sorted({*self.stem} & {*'<>:"|?*'})):
+            raise InputError(
+                f"{self.folder / self.stem}: Windows allows no {forbidden[0]} in a file name. "
+                "Choose another name. `ckpt edit --rename` changes a model's."
+            )
+
+    def owns(self, path: Path) -> bool:
+        """Return whether `path` may be one of this site's files, or lies in its sidecar."""
+        real, folder = path.resolve(), self.folder.resolve()
+        is_beside = real.parent == folder and real.name.startswith(self.stem)
+        return is_beside or real.is_relative_to(self.sidecar.resolve())
 
     def is_same(self, other: "Site") -> bool:
         return self.stem == other.stem and self.folder.resolve() == other.folder.resolve()

@@ -32,7 +32,7 @@ class TensorFlowFiles(ReadOnly):
         matches = ((_FILE.fullmatch(name), path) for name, path in sorted(visible_files(self.site.folder).items()))
         return {match[2]: path for match, path in matches if match and match[1] == self.site.stem}
 
-    def read(self) -> Reading:
+    def _read(self) -> Reading:
         index = self.site.path(_INDEX)
         if not index.is_file():
             cause = "the file is missing, and with it the names and places of the tensors"

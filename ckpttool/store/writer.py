@@ -11,13 +11,13 @@ import numpy as np
 
 from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.errors import CkptError, InputError, WorkError
-from ckpttool.formats.source import read_only
+from ckpttool.formats.source import read_only, stop_holding
 from ckpttool.store import commit, disk, entry_ids
 from ckpttool.store.catalog import Entry, entries_of, entry_by_id
 from ckpttool.store.keeping import add_entry, copy_files, preview_of, progress_of, take_over_files
 from ckpttool.store.location import Location
 from ckpttool.store.lock import locked
-from ckpttool.store.manifest import Manifest, fingerprint, publish
+from ckpttool.store.manifest import FormerName, Manifest, fingerprint, publish
 from ckpttool.store.model_folder import with_temporaries
 from ckpttool.store.read_only import ReadOnly
 from ckpttool.store.record import Progress, Record, write_record
@@ -72,13 +72,13 @@ class Writer:
             reason = self._draft_entry() if self._is_unchanged() else None
             if not self._is_unchanged():
                 raise self._yield_to_other_writer(Record("unsaved", self.site.stem, receipts, progress))
-            entry_id = next(entry_ids.unused(self.site))
+            entry_id = self._unused_id()
             recent = [*self._recent_ids, entry_id] if reason == "training" else []
             adds = {f"{entry_id}-{reason}": self.site.keeping.name} if reason else {}
             before = self._fingerprints()
             if not preview and (stale := fingerprint(self.site.path(PREVIEW))):  # it shows the model that goes
                 before[PREVIEW] = stale
-            manifest = Manifest(self.site.stem, staged, before, adds, recent[: -self._recent])
+            manifest = Manifest(self.site.stem, staged, before, adds, recent[: -self._recent], self._former_name())
             publish(self.site, manifest)
             self._copy_of_live = None
             if reason == "replaced":
@@ -160,6 +160,12 @@ class Writer:
         record = Record("snapshot", source.site.stem, copy_files(source, owner=self.site), progress, label)
         return entry_by_id(self.location, add_entry(self.site, self.site.keeping, record))
 
+    def _unused_id(self) -> str:
+        return next(entry_ids.unused(self.site))
+
+    def _former_name(self) -> FormerName | None:
+        return None
+
     def _draft_entry(self) -> str | None:
         """Make ready to keep the state that is about to be replaced, and say why. None if it is not kept."""
         if not (self._recent if self._last_save else self._keep and self.stamps):
@@ -229,6 +235,8 @@ def exclusively(location: Location, *, salvage: bool = False) -> Iterator[None]:
     """Take the lock and finish any interrupted save."""
     if isinstance(location, ReadOnly):
         raise read_only(location.path, location.kind)
+    location.site.require_storable()
+    stop_holding(location.site.owns)
     with ExitStack() as stack:
         try:
             stack.enter_context(locked(location.site))

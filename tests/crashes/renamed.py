@@ -1,4 +1,4 @@
-"""A rename in a folder writes two models, so it promises less than one commit does."""
+"""A rename in a folder is one commit, although it changes the files of two names."""
 
 from ckpttool.store.recovery import recover
 from ckpttool.store.site import Site
@@ -11,19 +11,25 @@ from tests.crashes.trial import Trial
 def prove_rename(scratch, is_ignored=lambda: False, faults=()):
     trial = Trial(RENAME, scratch, is_ignored)
 
-    def states(root):
-        return [State.at(root / FOLDER, stem) for stem in ("a_Fork", "b_Fork")]
+    def state(root):
+        """Without a name, so that a second model in the folder would show as none."""
+        return State.at(root / FOLDER)
 
-    (old, _), (gone, new) = (states(trial.lay_out(trial.moments[at].after_kill())) for at in (0, -1))
-    assert not gone.files
+    def names(root):
+        return sorted(path.name for path in (root / FOLDER).iterdir() if path.is_file())
+
+    old, new = (state(trial.lay_out(trial.moments[at].after_kill())) for at in (0, -1))
+    assert {name[0] for name in old.files} == {"a"}
+    assert {name[0] for name in new.files} == {"b"}
     assert [files for *_, files in new.history] == [old.files] * 2
     for image in trial.moments[-1].after_power_cuts():
-        assert states(trial.lay_out(image)) == [gone, new], "done stays done"
+        assert state(trial.lay_out(image)) == new, "done stays done"
     for image in trial.crashes(faults):
-        found = states(root := trial.lay_out(image))
-        assert [state.files for state in found] in ([old.files, {}], [old.files, new.files], [{}, new.files])
-        assert any(state.files and old.history[0] in state.history for state in found)
+        found = state(root := trial.lay_out(image))
+        assert found in (old, new)
+        assert SimulatedDisk(root).after_kill() == image, "reading changes nothing"
         with without_syncs():
             for stem in ("a_Fork", "b_Fork"):
                 recover(Site(root / FOLDER, stem))
-        assert SimulatedDisk(root).after_kill() == image or states(root) == found
+        assert state(root) == found
+        assert names(root) == sorted(name for name in found.files if "/" not in name)

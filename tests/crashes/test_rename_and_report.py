@@ -3,7 +3,7 @@ from tests.crashes.renamed import prove_rename
 from tests.crashes.trial import ERRORS, Trial
 
 
-def test_a_stopped_rename_leaves_the_whole_model_and_its_history_under_one_name_or_both(tmp_path):
+def test_a_stopped_rename_leaves_the_whole_model_and_its_history_under_one_name(tmp_path):
     prove_rename(tmp_path, faults=ERRORS)
 
 

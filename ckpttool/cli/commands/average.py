@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from ckpttool.cli.command import PATH, Command, force_option, json_option, models_option
+from ckpttool.cli.command import PATH, Command, expanded, force_option, json_option, models_option
 from ckpttool.cli.strict_json import print_json
 from ckpttool.cli.views.editing import average_document, print_average
 from ckpttool.cli.views.progress import byte_progress
@@ -37,6 +37,7 @@ def command(paths: tuple[Path, ...], as_json: bool, **choices: Any) -> None:
       ckpt average model model@s4 model@s3 --output smooth
       ckpt average first second --weights 3,1 --output mix.safetensors
     """
+    paths = tuple(Path(each) for path in paths for each in expanded(str(path)))
     with byte_progress("Averaging") as on_progress:
         done = average(paths, on_progress=on_progress, **choices)
     if as_json:

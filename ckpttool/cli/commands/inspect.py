@@ -12,6 +12,7 @@ from ckpttool.cli.terminal import complain, out
 from ckpttool.cli.views import details, overview
 from ckpttool.cli.views.document import inspection_document
 from ckpttool.errors import concerning
+from ckpttool.formats.source import holding_files
 from ckpttool.jobs.graph import layer_graph
 from ckpttool.jobs.inspection import inspect, several_models
 
@@ -26,6 +27,7 @@ from ckpttool.jobs.inspection import inspect, several_models
 @family_option
 @void_dtype_option
 @json_option
+@holding_files()
 def command(
     path: Path,
     model: str | None,
