@@ -14,6 +14,8 @@ BENCHMARKS = {
     "snapshot": ("snapshot",),
     "verify": ("verify",),
     "editing": ("editing",),
+    "many_tensors": ("many_tensors",),
+    "faceset": ("faceset",),
     "long_history": ("long_history",),
     "conv_aware": ("conv_aware",),
     "training": ("training",),

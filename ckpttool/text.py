@@ -22,3 +22,8 @@ def some_of(names: Sequence[str], shown: int = 3) -> str:
     """The first few names, and a count of the rest."""
     rest = f" and {len(names) - shown:,} more" if len(names) > shown else ""
     return ", ".join(names[:shown]) + rest
+
+
+def format_name(name: str) -> str:
+    """Return a format's name as a person should read it. Few know that leras is DeepFaceLab's layer library."""
+    return "DeepFaceLab's leras format" if name == "leras" else name

@@ -15,6 +15,7 @@ from ckpttool.cli import terminal
 from ckpttool.cli.debug import debug_option
 from ckpttool.cli.signals import Stopped, on_stop_signal, stop_now
 from ckpttool.errors import CkptError, InputError
+from ckpttool.formats.npz import VOID_DTYPES
 from ckpttool.seeding import SEED_LIMIT
 
 REFUSED, FAILED = 2, 3
@@ -68,6 +69,13 @@ family_option = click.option("--family", metavar="MODULE:CLASS", help="The class
 force_option = click.option("--force", is_flag=True, help="Replace an existing destination.")
 set_option = click.option(
     "--set", "options", metavar="KEY=VALUE", multiple=True, callback=_settings, help="Set an option. Repeatable."
+)
+void_dtype_option = click.option(
+    "--void-dtype",
+    type=click.Choice(VOID_DTYPES),
+    metavar="TYPE",
+    multiple=True,
+    help=f"The type of an .npz's void arrays, once for each width: {', '.join(VOID_DTYPES)}.",
 )
 seed_option = click.option(
     "--seed", type=whole(0, SEED_LIMIT - 1), metavar="N", help="Fixes every random draw, and is stored."

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.formats.leras import needs_widening
 from ckpttool.store.location import Location
-from ckpttool.text import some_of
+from ckpttool.text import format_name, some_of
 
 log = logging.getLogger(__name__)
 
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 def adapted(checkpoint: Checkpoint, location: Location, keep_previews: bool) -> Checkpoint:
     """The checkpoint as it goes to `location`, with a notice for each thing that will differ there."""
     if checkpoint.omitted:
-        log.warning("Left out, as %s cannot hold them: %s.", location.format, omissions(checkpoint))
+        log.warning("Left out, as %s cannot hold them: %s.", format_name(location.format), omissions(checkpoint))
     if location.format == "safetensors":
         if checkpoint.previews is None or keep_previews:
             return checkpoint

@@ -1,5 +1,6 @@
 """A model's layers, rebuilt to learn their output shapes."""
 
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -20,7 +21,7 @@ class LayerSummary:
     name: str
     type: str
     output_shape: Shape | None
-    """Of one sample. None if the model never calls the layer."""
+    """Of one sample. None if the model never calls the layer. For a bare `Weight`, its own shape."""
     parameters: int
 
 
@@ -36,14 +37,19 @@ def layer_graph(checkpoint: Checkpoint, family: AnyFamily | None = None) -> list
 
     with blaming(type(model)):
         shapes = tracing.trace(everything, [("float32", (1, *shape)) for shape in model.inputs.values()]).by_module
-    return [
-        LayerSummary(
-            part, name, type(layer).__name__, shapes[layer][0][1:] if layer in shapes else None, layer.as_part().size
-        )
-        for part, network in model.parts.items()
-        if isinstance(network, Module)
-        for name, layer in (network.layers or {part: network}).items()
-    ]
+    networks = {part: network for part, network in model.parts.items() if isinstance(network, Module)}
+    return [row for part, network in networks.items() for row in _rows(part, network, shapes)]
+
+
+def _rows(part: str, network: Module, shapes: Mapping[object, Sequence[Shape]]) -> Iterator[LayerSummary]:
+    """Yield a network's layers, and the weights that its other modules hold directly."""
+    layers = network.layers
+    for name, member in (network._descendants() if layers else {part: network}).items():
+        if isinstance(member, Module) and (name in layers or member is network):
+            shape = shapes[member][0][1:] if member in shapes else None
+            yield LayerSummary(part, name, type(member).__name__, shape, member.as_part().size)
+        elif not isinstance(member, Module) and name.rpartition("/")[0] not in layers:
+            yield LayerSummary(part, name, "Weight", member.shape, member.size)
 
 
 def _rebuilt(checkpoint: Checkpoint, family: AnyFamily | None) -> Family:

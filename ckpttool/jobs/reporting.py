@@ -22,6 +22,7 @@ from ckpttool.store.entry_paths import split_reference
 from ckpttool.store.locate import find
 from ckpttool.store.location import Location
 from ckpttool.store.plain_file import write_whole
+from ckpttool.text import format_name
 
 _ENDINGS = (".html", ".htm")
 
@@ -70,7 +71,7 @@ def _subject(location: Location, previews: bool, on_progress: OnProgress | None)
     parts = list(checkpoint.parts.values())[:SHOWN_PARTS]
     return Subject(
         location.path,
-        location.format,
+        format_name(location.format),
         checkpoint,
         examination.findings,
         non_finite={part.name: sum(scan.non_finite for scan in scans[part.name].values()) for part in parts},

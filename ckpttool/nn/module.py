@@ -64,6 +64,7 @@ class Module(Saveable):
         return any(isinstance(member, Module) for _, member in self._members())
 
     def _descendants(self) -> dict[str, _Member]:
+        """Return every module and weight inside this one, by path, in weight order."""
         members: dict[str, _Member] = {}
         paths: dict[_Member, str] = {}
         for path, member in self._walk(""):

@@ -27,6 +27,7 @@ class Subject:
 
     path: Path
     format: str | None
+    """As a reader should see it."""
     checkpoint: Checkpoint
     findings: list[Finding]
     non_finite: Mapping[str, int] = field(default_factory=dict)

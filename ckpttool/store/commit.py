@@ -7,9 +7,11 @@
 While a manifest stands, readers look through it (`pending_changes`) and the next writer finishes it (`recovery`).
 """
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
+from ckpttool.errors import InputError
 from ckpttool.store import disk, entry_ids
 from ckpttool.store.manifest import FormerName, Manifest, draft_path, fingerprint, publish, read_manifest, withdraw
 from ckpttool.store.site import BELONGINGS, PREVIEW, Site
@@ -55,10 +57,10 @@ def retiring_files(site: Site) -> list[str]:
     return [manifest.former.stem + suffix for suffix in _still_to_retire(site, manifest.former)]
 
 
-def current_path(site: Site, suffix: str) -> Path | None:
-    """Where the site's file of this suffix is to be read, if it has one."""
+def current_path(site: Site, suffix: str, pending: Mapping[str, Path | None] | None = None) -> Path | None:
+    """Return where the site's file of this suffix is to be read, if it has one."""
     live = site.path(suffix)
-    staged = pending_changes(site).get(suffix, live)
+    staged = (pending_changes(site) if pending is None else pending).get(suffix, live)
     # The writer may have moved it into place by now.
     return staged and next((path for path in (staged, live) if path.is_file()), None)
 
@@ -73,7 +75,13 @@ def is_overtaken(site: Site, manifest: Manifest) -> bool:
     waiting = still_staged(site, manifest).get(manifest.last)
     if waiting is None:
         return False
-    return fingerprint(site.path(manifest.last)) not in (None, manifest.before.get(manifest.last), fingerprint(waiting))
+    try:
+        known = (None, manifest.before.get(manifest.last), fingerprint(waiting))
+        return fingerprint(site.path(manifest.last)) not in known and waiting.exists()
+    except InputError:
+        if waiting.exists():
+            raise
+        return False  # a reader is looking on while the writer moves it into place
 
 
 def _replace_files(site: Site, manifest: Manifest) -> None:

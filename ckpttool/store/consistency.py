@@ -19,6 +19,7 @@ from ckpttool.store.site import Site
 T = TypeVar("T")
 
 _PATIENCE_SECONDS = 120
+_LOOKS = 4
 _MODEL_ENDINGS = (".npy", ".dat", "_summary.txt", ".tmp", ".safetensors", ".json")
 
 
@@ -44,6 +45,17 @@ def undisturbed(site: Site, read: Callable[[], T], is_unfinished: Callable[[T], 
         time.sleep(min(0.005 * attempt, 0.2))
     cause = "it was saved again during each attempt to read it"
     raise DamageError(site.folder / site.stem, "changed", cause, "Let its writer finish, then try again.")
+
+
+def retried(look: Callable[[], T]) -> T:
+    """Take a quick `look` at a few files, and again if a trainer replaced or moved one just as it was opened."""
+    for _ in range(_LOOKS - 1):
+        try:
+            return look()
+        except InputError as error:
+            if not (isinstance(error.__cause__, OSError) or getattr(error, "code", None) == "changed"):
+                raise
+    return look()
 
 
 def seconds_since_change(site: Site) -> float:

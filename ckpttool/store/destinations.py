@@ -25,7 +25,7 @@ def destination(
 ) -> Location:
     """Where `checkpoint` would go under `path`. Without `to`, the path's ending decides."""
     if to not in (None, "leras", "safetensors"):
-        raise InputError(f"{path}: ckpt does not write {to}. Choose leras or safetensors.")
+        raise InputError(f"{path}: ckpt does not write {to}. Choose leras (DeepFaceLab's format) or safetensors.")
     if to is None:
         _refuse_unwritten_ending(path)
     if max_shard_size is not None:
@@ -40,6 +40,7 @@ def destination(
         if path.is_file():
             raise InputError(f"{path}: this is a file, but a DeepFaceLab model needs a folder. Choose another path.")
     site = Site(path, discovery.join_stem(checkpoint.name, checkpoint.family))
+    site.require_storable()
     refuse_other_spelling(site.path(discovery.DATA))  # saving would too, but a run saves only after hours
     return ModelFolder(site)
 

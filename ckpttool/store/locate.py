@@ -8,6 +8,7 @@ from ckpttool.errors import InputError
 from ckpttool.formats.registry import read_only_endings
 from ckpttool.formats.source import reading
 from ckpttool.store import discovery
+from ckpttool.store.consistency import retried
 from ckpttool.store.entry_paths import split_reference, unchangeable
 from ckpttool.store.location import Location
 from ckpttool.store.model_folder import ModelFolder, model_folders
@@ -21,20 +22,13 @@ Finder: TypeAlias = Callable[[Path, str | None], Location]
 
 # Each gives the checkpoints of its kind that a path may mean, and the first to find any wins.
 _FINDERS = (model_folders, registered_file, sharded_model, safetensors_in, tensorflow_checkpoints, writable_file)
-_TRIES = 4
 
 
 def find_all(path: Path, model: str | None = None) -> list[Location]:
     """The checkpoints that `path` may mean: at least one. `model` is a name, or name and family."""
     if split_reference(path):
         raise unchangeable(path)
-    for _ in range(_TRIES - 1):
-        try:
-            return _find_all(path, model)
-        except InputError as error:  # a trainer may have replaced or moved the file at which a finder was looking
-            if not (isinstance(error.__cause__, OSError) or getattr(error, "code", None) == "changed"):
-                raise
-    return _find_all(path, model)
+    return retried(lambda: _find_all(path, model))
 
 
 def _find_all(path: Path, model: str | None) -> list[Location]:

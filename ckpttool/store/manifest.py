@@ -59,7 +59,7 @@ def publish(site: Site, manifest: Manifest) -> None:
 
 def withdraw(site: Site) -> None:
     # Durably, or after a power cut this manifest could come back and vouch for files that have changed since.
-    disk.remove(site.manifest)
+    disk.remove_open(site.manifest, site.sidecar)
     disk.sync_folder(site.sidecar)
 
 

@@ -22,6 +22,7 @@ from ckpttool.store.writer import Writer, exclusively
 def renaming(old: Writer, stem: str) -> Iterator[Writer]:
     """Yield a writer for the name `stem`, whose one save replaces the model that `old` holds the lock of."""
     new = ModelFolder(Site(old.site.folder, stem))
+    new.site.require_storable()
     _require_free(new)
     with exclusively(new), closing(_RenamingWriter(new, old)) as writer:
         _require_free(new)  # taking the lock may have finished another command's save

@@ -12,6 +12,7 @@ from ckpttool.errors import DamageError
 from ckpttool.formats import safetensors
 from ckpttool.formats.source import Source, require_shards
 from ckpttool.store.commit import current_path, pending_changes
+from ckpttool.store.consistency import retried
 from ckpttool.store.discovery import visible_files
 from ckpttool.store.location import Location, Reading
 from ckpttool.store.single_files import SafetensorsFile
@@ -68,17 +69,22 @@ class Shards(Location):
     def files(self) -> dict[str, Path]:
         stem = self.site.stem
         named = {path.name.removeprefix(stem): path for path in self.site.folder.glob(f"{glob.escape(stem)}*")}
-        current = {**named, **pending_changes(self.site)}
-        files = {suffix: path for suffix, path in sorted(current.items()) if path and path.is_file()}
+        pending = pending_changes(self.site)
+        files = {suffix: path for suffix, path in named.items() if suffix not in pending and path.is_file()}
+        files |= {suffix: path for suffix in pending if (path := current_path(self.site, suffix, pending))}
+        files = dict(sorted(files.items()))
         listed = {name.removeprefix(stem) for name in self.listed_shards()}
         # What an index lists may be another program's file. Only names of the usual kind are ever replaced.
         own = [suffix for suffix in files if re.fullmatch(_SHARD, suffix) and (suffix in listed or _is_ours(suffix))]
         return {suffix: files[suffix] for suffix in (*own, WHOLE, self.index) if suffix in files}
 
     def listed_shards(self) -> list[str]:
+        def read() -> list[str]:
+            path = current_path(self.site, self.index)
+            return safetensors.read_index(Source.at(path)).shards if path else []
+
         with suppress(DamageError):
-            if path := current_path(self.site, self.index):
-                return safetensors.read_index(Source.at(path)).shards
+            return retried(read)
         return []
 
     def _read(self) -> Reading:

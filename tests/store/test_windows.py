@@ -3,6 +3,8 @@
 import io
 import os
 import stat
+import subprocess
+import sys
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
@@ -92,3 +94,12 @@ def test_a_preview_that_a_viewer_holds_open_costs_no_save(tmp_path, monkeypatch)
         writer.save(version(2), b"picture")
     assert iteration_in(tmp_path) == 2
     assert not find(tmp_path).site.manifest.exists()
+
+
+def test_a_name_that_the_file_systems_encoding_cannot_hold_is_refused(tmp_path):
+    save_checkpoint(replace(version(1), name="顔"), tmp_path / "m.safetensors")
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-m", "ckpttool", "convert", tmp_path / "m.safetensors", tmp_path / "out"]
+    done = subprocess.run(command, env=ascii_only, capture_output=True, text=True)
+    assert (done.returncode, "Set PYTHONUTF8=1" in done.stderr) == (2, True)
+    assert not (tmp_path / "out").exists()

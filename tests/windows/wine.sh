@@ -27,6 +27,8 @@ END
     # Wheels built with Rust import a function that Wine 8 lacks. It has the same one under an older name.
     printf 'LIBRARY bcryptprimitives.dll\nEXPORTS\nProcessPrng = advapi32.SystemFunction036\n' >"$home/random.def"
     x86_64-w64-mingw32-ld --shared -e 0 "$home/random.def" -o "$home/python/bcryptprimitives.dll"
+    rm "$home/python/DLLs/_wmi.pyd"  # it crashes Wine 8, and the `platform` module does without it
     touch "$home/installed"
 fi
-exec wine "$home/python/python.exe" "$@"
+# Python cannot start on a file that Wine inherits as a standard stream, but can on a pipe.
+true | wine "$home/python/python.exe" "$@" 2>&1 | cat

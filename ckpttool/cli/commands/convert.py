@@ -7,21 +7,13 @@ from typing import Any
 import click
 from rich.filesize import decimal
 
-from ckpttool.cli.command import PATH, Command, force_option, json_option, model_option
+from ckpttool.cli.command import PATH, Command, force_option, json_option, model_option, void_dtype_option
 from ckpttool.cli.strict_json import print_json
 from ckpttool.cli.terminal import say
 from ckpttool.cli.views.document import conversion_document
 from ckpttool.cli.views.progress import byte_progress
-from ckpttool.formats.npz import VOID_DTYPES
 from ckpttool.jobs.conversion import convert
-
-void_dtype_option = click.option(
-    "--void-dtype",
-    type=click.Choice(VOID_DTYPES),
-    metavar="TYPE",
-    multiple=True,
-    help=f"The type of an .npz's void arrays, once for each width: {', '.join(VOID_DTYPES)}.",
-)
+from ckpttool.text import format_name
 
 
 def _size(_context: click.Context, _parameter: click.Parameter, size: str | None) -> int | None:
@@ -37,7 +29,11 @@ def _size(_context: click.Context, _parameter: click.Parameter, size: str | None
 @click.argument("src", type=PATH)
 @click.argument("dst", type=PATH)
 @model_option
-@click.option("--to", type=click.Choice(["safetensors", "leras"]), help="The format, whatever DST's ending.")
+@click.option(
+    "--to",
+    type=click.Choice(["safetensors", "leras"]),
+    help="The format, whatever DST's ending. leras is DeepFaceLab's.",
+)
 @click.option("--dtype", type=click.Choice(["float32", "float16", "bfloat16"]), help="Cast floating-point weights.")
 @click.option("--no-optimizer", is_flag=True, help="Leave out the optimizers' state.")
 @click.option(
@@ -52,7 +48,6 @@ def command(src: Path, dst: Path, no_optimizer: bool, as_json: bool, **choices: 
 
     SRC may also be a zipped model folder, Hugging Face shards, a TensorFlow checkpoint or an .npz.
     A DST that ends in .safetensors is safetensors, .npy is one weight file, and any other is a DeepFaceLab folder.
-    The name of DeepFaceLab's format is leras.
 
     \b
     Examples:
@@ -68,7 +63,7 @@ def command(src: Path, dst: Path, no_optimizer: bool, as_json: bool, **choices: 
         return
     shards = f" in {len(done.files) - 1:,} shards" if done.format == "safetensors" and len(done.files) > 1 else ""
     what = f"the folder {done.path}" if done.path.is_dir() else done.path
-    say(f"Wrote {what} ({done.format}{shards}, {done.tensors:,} tensors, {decimal(done.nbytes)}).")
+    say(f"Wrote {what} ({format_name(done.format)}{shards}, {done.tensors:,} tensors, {decimal(done.nbytes)}).")
     if done.largest_error_in:
         say(f"The largest rounding error is {done.largest_error:.3g}, in {done.largest_error_in}.")
     elif choices["dtype"]:

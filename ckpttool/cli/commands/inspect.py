@@ -5,8 +5,7 @@ from pathlib import Path
 
 import click
 
-from ckpttool.cli.command import PATH, REFUSED, Command, family_option, json_option, model_option
-from ckpttool.cli.commands.convert import void_dtype_option
+from ckpttool.cli.command import PATH, REFUSED, Command, family_option, json_option, model_option, void_dtype_option
 from ckpttool.cli.strict_json import print_json
 from ckpttool.cli.terminal import complain, out
 from ckpttool.cli.views import details, overview

@@ -47,7 +47,9 @@ def _interval(_context: click.Context, _parameter: click.Parameter, given: str) 
 @click.argument("path", type=PATH)
 @model_option
 @family_option
-@click.option("--src", type=PATH, metavar="FACES", help="Aligned src faces: a folder of JPGs or a faceset.pak.")
+@click.option(
+    "--src", type=PATH, metavar="FACES", help="Aligned src faces: a folder of JPGs, or a faceset.pak or .zip."
+)
 @click.option("--dst", type=PATH, metavar="FACES", help="Aligned dst faces.")
 @click.option("--data", type=PATH, metavar="FILE.npz", help="Ready arrays in place of faces, used as they are.")
 @click.option("--steps", type=whole(0), metavar="N", help="Train this many more iterations.")

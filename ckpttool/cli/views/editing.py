@@ -9,6 +9,7 @@ from ckpttool.cli.views.difference import option_change, options_document
 from ckpttool.jobs.averaging import Average
 from ckpttool.jobs.editing import Edit
 from ckpttool.jobs.saving import Saved
+from ckpttool.text import format_name
 
 
 def print_edit(done: Edit) -> None:
@@ -56,6 +57,6 @@ def _changes(done: Edit) -> Iterator[str]:
 def _print_saved(saved: Saved, lines: list[str]) -> None:
     for line in lines:
         say(f"  {line}")
-    say(f"Wrote {saved.path} ({saved.format}).")
+    say(f"Wrote {saved.path} ({format_name(saved.format)}).")
     if saved.kept:
         say(f"What it replaced is kept as {saved.kept}, for `ckpt restore`.")

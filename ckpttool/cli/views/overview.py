@@ -19,7 +19,7 @@ from ckpttool.families.registry import loss_names
 from ckpttool.jobs.inspection import Inspection, ListedModel, optimizer_summary
 from ckpttool.jobs.lost_options import inferred_options
 from ckpttool.tensor import Tensor
-from ckpttool.text import quantity, some_of
+from ckpttool.text import format_name, quantity, some_of
 
 _CURVE_STYLES = ("cyan", "magenta", "green")
 _VALUE_WIDTH = 24
@@ -61,7 +61,7 @@ def _heading(inspection: Inspection) -> RenderableType:
     title = [
         text(name, "bold cyan"),
         text(" ".join(str(word) for word in kind if word), "bold"),
-        text(inspection.format, "dim"),
+        text(format_name(inspection.format), "dim"),
     ]
     facts = [f"{checkpoint.parameters:,} parameters", decimal(checkpoint.nbytes)]
     if checkpoint.family or checkpoint.iteration is not None:

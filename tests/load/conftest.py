@@ -1,0 +1,3 @@
+from tests.history.conftest import folder, place
+
+__all__ = ["folder", "place"]

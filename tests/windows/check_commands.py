@@ -1,0 +1,121 @@
+"""The file commands on Windows' own Python. `make windows` runs these under Wine."""
+
+import _winapi
+import json
+import os
+import pickle
+import subprocess
+import sys
+
+import pytest
+
+from ckpttool import history, open_checkpoint, restore, save_checkpoint, snapshot, verify
+from ckpttool.formats.source import holding_files
+from ckpttool.store.locate import find
+from ckpttool.store.writer import writing
+from tests.helpers import stored
+from tests.history.models import iteration_in, version
+
+# Wine 8 lacks this function, without which `shutil` copies the tests' models by hand.
+vars(_winapi).pop("CopyFile2", None)
+
+
+def run(*words, cwd, code=0):
+    """In a process of its own, as only there does click see the real command line."""
+    done = subprocess.run([sys.executable, "-m", "ckpttool", *map(str, words)], cwd=cwd, capture_output=True)
+    assert done.returncode == code, done.stderr
+    return done.stdout
+
+
+def test_each_file_command(ckpt, model, tmp_path):
+    original, single = stored(model), tmp_path / "顔 ü.safetensors"
+    assert "DeepFaceLab" in ckpt("inspect", model, "--stats").out
+    ckpt("convert", model, single, "--keep-previews")
+    ckpt("convert", single, tmp_path / "back")
+    assert stored(tmp_path / "back") == original
+    ckpt("convert", single, single, "--force", "--dtype", "float16", "--max-shard-size", "200KB")
+    ckpt("diff", model, single, code=1)
+    ckpt("snapshot", model, "--label", "first")
+    ckpt("edit", model, "--set", "batch_size=8", "--rename", "顔")
+    ckpt("average", model, f"{model}@first", "--output", model, "--force")
+    ckpt("report", model, "--output", tmp_path / "page.html")
+    (model / "顔_SAEHD_encoder.npy").write_bytes(bytes(100))
+    ckpt("verify", model, code=1)
+    ckpt("repair", model, "--apply")
+    ckpt("restore", model, "first")
+    ckpt("prune", model, "--apply")
+    assert "first" in ckpt("log", model).out
+    assert {name.replace("顔", "tiny"): content for name, content in stored(model).items()} == original
+
+
+def test_a_pattern_for_tensors_is_not_matched_against_the_folder(model):
+    parts = json.loads(run("inspect", ".", "--match", "*opt*", "--json", cwd=model))["parts"]
+    assert {part["name"]: len(part["tensors"]) for part in parts if part["tensors"]} == {"src_dst_opt": 113}
+
+
+def test_a_pattern_for_paths_still_is(tmp_path):
+    for iteration in (1, 3):
+        save_checkpoint(version(iteration), tmp_path / f"m{iteration}.safetensors")
+    run("average", "m*.safetensors", "--output", "out.safetensors", cwd=tmp_path)
+    assert open_checkpoint(tmp_path / "out.safetensors").parts["inter"].tensors["w:0"].read()[0] == 2
+
+
+def test_a_file_that_ckpt_reads_can_be_deleted_renamed_and_rewritten(model, tmp_path):
+    """Python's own `open` allows neither of the first two, and DeepFaceLab needs both to save."""
+    with holding_files():
+        tensors = {name: next(iter(part.tensors.values())) for name, part in open_checkpoint(model).parts.items()}
+        before = {name: tensor.read().tobytes() for name, tensor in tensors.items()}
+        (model / "tiny_SAEHD_encoder.npy").unlink()
+        (model / "tiny_SAEHD_decoder.npy").rename(tmp_path / "moved")
+        (model / "tiny_SAEHD_summary.txt").write_text("new")
+        assert {name: tensor.read().tobytes() for name, tensor in tensors.items()} == before
+
+
+def test_a_reader_of_the_model_and_of_its_history_makes_no_save_fail(tmp_path):
+    script = "import sys, ckpttool; from ckpttool.formats.source import holding_files as held\n"
+    script += "with held(): [*map(ckpttool.verify, sys.argv[1:])]; print(flush=True); sys.stdin.read()"
+    save_checkpoint(version(1), tmp_path)
+    with writing(find(tmp_path), overwrite=True, keep=True, recent=1) as writer:
+        for iteration in (2, 3):
+            writer.save(version(iteration), b"picture")
+        command = [sys.executable, "-c", script, str(tmp_path), f"{tmp_path}@2"]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as reader:
+            assert reader.stdout.readline()
+            for iteration in (4, 5, 6):
+                writer.save(version(iteration), b"picture")
+        writer.save(version(7), b"picture")
+    assert (iteration_in(tmp_path), [entry.iteration for entry in history(tmp_path)]) == (7, [6, 1])
+    assert {path.name for path in (tmp_path / "a_Fork_ckpt").iterdir()} <= {
+        "history",
+        "preview.png",
+        "state.json",
+        "lock",
+    }
+
+
+def test_no_plain_path_of_the_history_reaches_260_characters(model, tmp_path):
+    """Wine does not enforce the limit, so every path that Python is asked to use is looked at."""
+    folder = tmp_path / ("x" * (220 - len(str(tmp_path))))
+    model.rename(folder)
+    used = []
+    sys.addaudithook(lambda event, arguments: used.extend(arguments[:2]) if event.startswith(("os.", "open")) else None)
+    entry = snapshot(folder)
+    restore(folder, entry.id)
+    assert verify(f"{folder}@last-good").findings == []
+    assert len(str(entry.path / "tiny_SAEHD_src_dst_opt.npy")) > 260
+    paths = [os.fspath(each) for each in list(used) if isinstance(each, str | os.PathLike)]
+    assert [path for path in paths if len(path) >= 260 and not path.startswith("\\\\?\\")] == []
+
+
+@pytest.mark.parametrize("name", ["what?", 'a"b'])
+def test_a_name_that_windows_forbids_is_refused(ckpt, model, name):
+    before = stored(model)
+    assert "Windows allows no" in ckpt("edit", model, "--rename", name, code=2).err
+    assert stored(model) == before
+
+
+def test_python_s_own_open_would_fail_these_checks(tmp_path):
+    """Otherwise this system would be too lenient to prove anything."""
+    (path := tmp_path / "held").write_bytes(pickle.dumps(1))
+    with path.open("rb"), pytest.raises(PermissionError):
+        path.unlink()
