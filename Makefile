@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Modules are compiled as they are first used, which is a small part of all that is installed.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench lock
+.PHONY: demo test windows bench lock
 
 demo: .venv/installed
 	$(BIN)/ckpt demo
@@ -14,6 +14,10 @@ test: .venv/installed
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
+
+# The file commands on Windows' own Python, under Wine. docs/windows.md says what that needs.
+windows:
+	PYTHON=$(PYTHON) tests/windows/wine.sh -m pytest -p no:cacheprovider tests/windows/check_commands.py tests/load/test_readers.py
 
 # `make bench ONLY="training verify"` runs some of them.
 bench: .venv/installed

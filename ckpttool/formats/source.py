@@ -17,9 +17,11 @@ import numpy as np
 from ckpttool.errors import DamageError, InputError
 from ckpttool.tensor import CHUNK_BYTES, Array, DType, Shape, Tensor
 from ckpttool.text import quantity, some_of
-from ckpttool.windows import open_shared
+from ckpttool.windows import SaveLookout, keeps_name_while_open, open_shared
 
 _MOST_HELD_FILES = 128  # macOS allows a process 256, and a model may have thousands of shards
+
+_lookout = SaveLookout()
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,17 +108,21 @@ class _OpenFile:
         self._source, self._is_held, self._lock = source, is_held, threading.Lock()
         with reading(source.path):
             self._stream = open_for_reading(source.path)
+        if source.path.suffix in (".npy", ".dat") and keeps_name_while_open(self._stream.fileno()):
+            _lookout.watch(source.path, self.close)
 
     def read_into(self, buffer: Any, offset: int) -> int:
-        source, descriptor = self._source, self._stream.fileno()
+        source = self._source
         try:
-            if hasattr(os, "preadv"):
-                count: int = os.preadv(descriptor, [buffer], offset)
-            else:  # on Windows, threads share the descriptor's position
+            if sys.platform == "win32":  # threads share the descriptor's position, and the lookout may close it
                 with self._lock:
+                    if self._stream.closed:
+                        raise _changed(source.path)
                     self._stream.seek(offset)
-                    count = self._stream.readinto(buffer) or 0
-            status = os.fstat(descriptor)
+                    count, status = self._stream.readinto(buffer) or 0, os.fstat(self._stream.fileno())
+            else:
+                descriptor = self._stream.fileno()
+                count, status = os.preadv(descriptor, [buffer], offset), os.fstat(descriptor)
         except OSError as error:
             raise _unreadable(source.path, error) from error
         if status.st_size != source.size or status.st_mtime_ns != source.modified_ns:
@@ -128,7 +134,9 @@ class _OpenFile:
             self.close()
 
     def close(self) -> None:
-        self._stream.close()
+        _lookout.forget(self.close)
+        with self._lock:
+            self._stream.close()
 
 
 class _Stream(io.RawIOBase):

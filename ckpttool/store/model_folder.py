@@ -103,6 +103,8 @@ class ModelFolder(Location):
         try:
             return data_dat.read_options(Source.at(path)) if path.is_file() else {}
         except DamageError as error:
+            if error.code == "changed":
+                raise
             log.warning("%s: %s. Options that the model lacks take their built-in defaults.", path, error.cause)
             return {}
 

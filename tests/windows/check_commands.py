@@ -6,6 +6,7 @@ import os
 import pickle
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -14,7 +15,7 @@ from ckpttool.formats.source import holding_files
 from ckpttool.store.locate import find
 from ckpttool.store.writer import writing
 from tests.helpers import stored
-from tests.history.models import iteration_in, version
+from tests.history.models import deepfacelab_saves, deepfacelab_steps, iteration_in, version
 
 # Wine 8 lacks this function, without which `shutil` copies the tests' models by hand.
 vars(_winapi).pop("CopyFile2", None)
@@ -119,3 +120,13 @@ def test_python_s_own_open_would_fail_these_checks(tmp_path):
     (path := tmp_path / "held").write_bytes(pickle.dumps(1))
     with path.open("rb"), pytest.raises(PermissionError):
         path.unlink()
+
+
+def test_deepfacelab_can_save_while_ckpt_holds_its_files(tmp_path):
+    """Under Wine, as on exFAT, a deleted file keeps its name until it is closed. So the reader must give way."""
+    deepfacelab_saves(tmp_path, 1)
+    with holding_files():
+        assert iteration_in(tmp_path) == 1
+        for _ in deepfacelab_steps(tmp_path, 2):
+            time.sleep(0.2)  # writing a real network takes longer
+    assert (iteration_in(tmp_path), verify(tmp_path).findings) == (2, [])
