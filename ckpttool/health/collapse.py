@@ -24,9 +24,12 @@ WINDOW = 10
 """A level is the median of this many losses, so one bad batch does not count."""
 BASELINE = 1000
 """A jump is measured against up to this many losses before it."""
+SPIKE = 30
+"""A mild jump that is younger than this is not yet worth a word. A strong GAN causes such spikes."""
 LASTING = 100
 """A jump that has not begun to fall after this many iterations is no passing spike."""
 
+_LEAST_BASELINE = 30  # fewer losses tell too little about their spread
 _SPREADS = 4  # standard deviations of the baseline, which every jump must exceed
 _SEGMENT_RISE = 0.5  # times the baseline
 _SEGMENT_UNDOES = 0.2  # of all that the loss has fallen since training began
@@ -34,11 +37,13 @@ _SEGMENT_UNDOES = 0.2  # of all that the loss has fallen since training began
 _UNEXPLAINED_RISES = ((4, 2.0), (19, 0.5))
 _ADVERSARIAL_RISE = (24, 10.0)
 _BEYOND_RECOVERY = 25  # times the baseline. New faces or a fresh inter make the loss jump by less, and then fall
+_MILD = 5  # times the baseline
 _FALLEN = 0.8
 
 # For families that declare no `metric_names`. DSSIM is a loss, and SSIM is not.
 _METRIC_NAME = re.compile(r"(?<![a-z])(acc|accuracy|auc|precision|recall|f1|iou|psnr|ssim|reward)(?![a-z])(?!.*loss)")
-_ADVERSARIAL_NAMES = ("d", "g")  # a GanFamily's, which swing as one network gets ahead of the other
+# A GAN's losses swing as one network gets ahead of the other.
+_ADVERSARIAL_NAME = re.compile(r"(?<![a-z])(d|g|gan|adv|disc|discriminator|critic|gen|generator)(?![a-z])")
 # These change how a model learns, or nothing about its training, but not what its loss measures.
 _NEUTRAL_OPTIONS = {
     *OPTIMIZER_SETTINGS,
@@ -63,7 +68,7 @@ class Collapse:
 
     def __str__(self) -> str:
         if self.symptom is None:
-            return f"the loss jumped from {self.before:.3g} to {self.after:.3g} at iteration {self.iteration:,}"
+            return f"the loss jumped from {self.before:.3g} to {self.after:.3g} at iteration {max(1, self.iteration):,}"
         since = f"the outputs have been {self.symptom} since about iteration {self.iteration:,}"
         has_risen = self.after > self.before
         return f"{since}, where the loss rose from {self.before:.3g} to {self.after:.3g}" if has_risen else since
@@ -75,6 +80,8 @@ class Span(NamedTuple):
     start: int
     stop: int
     is_segment: bool
+    earliest: int = 0
+    """The first row at which a jump counts. Those before it serve only as a baseline."""
 
 
 class _Jump(NamedTuple):
@@ -90,13 +97,19 @@ def find_collapse(checkpoint: Checkpoint, record: TrainingRecord | None = None) 
     jump = Detector(checkpoint, record.metrics).find(rows, first, _spans(record, first, len(rows)))
     if dead := record.dead_outputs:
         return with_dead_outputs(jump, rows, first, dead)
-    return None if jump is None or jump.is_recovering else jump
+    if jump is None or jump.is_recovering:
+        return None
+    is_spike = first + len(rows) - jump.iteration < SPIKE and jump.after < _MILD * jump.before
+    return None if is_spike else jump
 
 
 def latest_rows(checkpoint: Checkpoint) -> tuple[Array, int]:
-    """Return the losses since the count of columns last changed, and the iteration of the first."""
+    """Return the losses since the count of columns last changed, and the iteration of the first.
+
+    The last row is that of the checkpoint's iteration, so the first may be below 1 if the count was set back.
+    """
     *_, rows = checkpoint.loss_history.blocks()
-    return rows, max(checkpoint.iteration or 0, len(checkpoint.loss_history)) - len(rows) + 1
+    return rows, (checkpoint.iteration or len(checkpoint.loss_history)) - len(rows) + 1
 
 
 def conditions_digest(options: Mapping[str, Any], data: str = "") -> str:
@@ -117,16 +130,15 @@ class Detector:
         self._first_rows = latest_rows(checkpoint)[0][:WINDOW].copy()
 
     @np.errstate(invalid="ignore", over="ignore")
-    def find(self, rows: Array, first: int, spans: Sequence[Span] | None = None) -> Collapse | None:
+    def find(self, rows: Array, first: int, spans: Sequence[Span]) -> Collapse | None:
         """Return the earliest jump that still stands in `rows`, or else one from which the loss is falling again.
 
-        `first` is the iteration of the first row. Without `spans`, all the rows are of one segment.
+        `first` is the iteration of the first row.
         """
         if len(rows) < 2 * WINDOW:
             return None
         if len(self._first_rows) < WINDOW or self._first_rows.shape[1] != rows.shape[1]:
             self._first_rows = rows[:WINDOW].copy()
-        spans = [Span(0, len(rows), True)] if spans is None else spans
         found = (self._in_column(rows, column, first, spans) for column in self._columns if column < rows.shape[1])
         return min(filter(None, found), key=lambda each: (each.is_recovering, each.iteration), default=None)
 
@@ -134,27 +146,29 @@ class Detector:
     def is_high(self, rows: Array) -> bool:
         """Return whether the last of a segment's rows would be a jump if the loss stayed there."""
         baseline = rows[-BASELINE - 1 : -1]
-        return len(baseline) >= WINDOW and any(
+        return len(baseline) >= _LEAST_BASELINE and any(
             not rows[-1, column] <= self._threshold(baseline[:, column], column, is_segment=True)
             for column in self._columns
         )
 
     def _in_column(self, rows: Array, column: int, first: int, spans: Sequence[Span]) -> Collapse | None:
+        """Return the column's first jump from which the model did not recover, or else its last one."""
         losses = rows[:, column]
         jumps = [jump for jump in self._jumps(losses, column, spans) if not self._is_metric(rows, column, jump)]
         for jump, following in zip_longest(jumps, jumps[1:]):
             plateau = losses[jump.row : following.row if following else None]
-            is_hopeless = jump.before > 0 and not _median(plateau[-WINDOW:]) < _BEYOND_RECOVERY * jump.before
-            is_recovering = not is_hopeless and is_falling(plateau)
-            if following and not is_hopeless and np.isfinite(losses[following.row]):
-                # A model that trained on for long, and then had as far again to jump, was alive in between.
-                is_recovering |= not jump.is_in_segment and len(plateau) >= 2 * LASTING
+            after = float(_median(plateau[-WINDOW:]))
+            is_hopeless = jump.before > 0 and not after < _BEYOND_RECOVERY * jump.before
+            # A model that trained on for long, and then had as far again to jump, was alive in between.
+            was_option = following and not jump.is_in_segment and len(plateau) >= 2 * LASTING
+            was_option = was_option and np.isfinite(losses[following.row])
+            is_recovering = not is_hopeless and bool(was_option or is_falling(plateau))
             if not (is_recovering and following):
-                latest = losses if np.isfinite(losses[-1]) else plateau  # the level before it overflowed says more
-                onset, after = first + jump.row, float(_median(latest[-WINDOW:]))
-                # A loss comes from the weights that the step before it left. Outside a segment, the cause is as
-                # likely to lie in another program's restart, right after a good save.
-                return Collapse(onset, jump.before, after, onset - 1 - jump.is_in_segment, None, is_recovering)
+                # A loss comes from the weights that the step before it left, so those are bad already. Outside a
+                # segment, the cause is as likely to lie in another program's restart, right after a good save.
+                onset = first + jump.row
+                last_good = onset - 2 if jump.is_in_segment else onset - 1
+                return Collapse(onset, jump.before, after, last_good, is_recovering=is_recovering)
         return None
 
     def _jumps(self, losses: Array, column: int, spans: Sequence[Span]) -> Iterator[_Jump]:
@@ -162,27 +176,46 @@ class Detector:
         offset = len(losses) % WINDOW
         levels = np.nan_to_num(_levels(losses), nan=np.inf, posinf=np.inf)
         floors = np.minimum.accumulate(levels[::-1])[::-1]
-        for start, stop, is_segment in spans:
+        for span in spans:
             # The windows that lie wholly in the span, and leave at least one row before them as a baseline.
-            windows = range((start - offset) // WINDOW + 1, (stop - offset) // WINDOW)
+            windows = range((span.start - offset) // WINDOW + 1, (span.stop - offset) // WINDOW)
+            baseline_start = span.start  # moves on to each jump, so that the next is measured from its level
             for window in _rising(levels, floors, windows):
                 at = offset + window * WINDOW
-                if at - start < WINDOW:  # too few rows for a median or a spread
-                    if start >= at:
-                        continue
-                    baseline = losses[start : start + 1]
-                else:
-                    baseline = losses[max(start, at - BASELINE) : at]
-                threshold = self._threshold(baseline, column, is_segment=is_segment and len(baseline) >= WINDOW)
+                if at <= baseline_start or at + WINDOW <= span.earliest:
+                    continue
+                baseline = losses[max(baseline_start, at - BASELINE) : at]
+                is_long = len(baseline) >= _LEAST_BASELINE
+                if not is_long and baseline[0] < _median(baseline):  # most of it may be past the jump
+                    baseline = baseline[:1]
+                threshold = self._threshold(baseline, column, is_segment=span.is_segment and is_long)
                 if floors[window] > threshold:
-                    near = max(start + 1, at - WINDOW)
-                    start = near + int(np.argmin(losses[near : at + WINDOW] <= threshold))
-                    yield _Jump(start, float(_median(baseline)), is_segment)
+                    near = max(baseline_start + 1, at - (WINDOW if is_long else _LEAST_BASELINE))
+                    # It begins where the calm rows' lead over the high ones is greatest.
+                    lead = np.cumsum(np.where(losses[near : at + WINDOW] <= threshold, 1, -1))
+                    baseline_start = near + int(np.argmax(np.r_[0, lead]))
+                    yield _Jump(baseline_start, float(_median(baseline)), span.is_segment)
+            if baseline_start == span.start and windows:
+                yield from self._slow_rise(losses, column, span, floors[: windows.stop])
+
+    def _slow_rise(self, losses: Array, column: int, span: Span, floors: Array) -> Iterator[_Jump]:
+        """Yield the point at which a loss, which rose too slowly to jump, had multiplied since its best stretch."""
+        count = (span.stop - span.start) // BASELINE
+        if not count:
+            return
+        stretches = losses[span.start : span.start + count * BASELINE].reshape(count, BASELINE)
+        best = stretches[np.argmin(np.nan_to_num(_median(stretches), nan=np.inf))]
+        before, threshold = float(_median(best)), self._threshold(best, column, is_segment=False)
+        # Outside a segment, several options may have been switched on in turn.
+        if floors[-1] > (threshold if span.is_segment else max(threshold, _BEYOND_RECOVERY * before)):
+            row = len(losses) % WINDOW + WINDOW * int(np.argmax(floors > threshold))
+            if row >= span.earliest:
+                yield _Jump(row, before, span.is_segment)
 
     def _threshold(self, baseline: Array, column: int, *, is_segment: bool) -> float:
         """Return the level above which a loss has jumped."""
         before = float(_median(baseline))
-        if self._names[column] in _ADVERSARIAL_NAMES:
+        if _ADVERSARIAL_NAME.search(self._names[column]):
             rise = max(_ADVERSARIAL_RISE[0] * abs(before), _ADVERSARIAL_RISE[1])
         else:
             rise = min(max(factor * abs(before), amount) for factor, amount in _UNEXPLAINED_RISES)
@@ -228,22 +261,18 @@ def start_of_rise(rows: Array) -> int:
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def once_did_better(checkpoint: Checkpoint, *, must_have_risen: bool) -> bool:
-    """Return whether the losses show more skill than giving one answer for every sample takes.
+def has_risen(checkpoint: Checkpoint) -> bool:
+    """Return whether the loss rose and stayed up since the options or the data last changed."""
+    rows = _latest_span(checkpoint)
+    risen_at = start_of_rise(rows)
+    return risen_at > 0 and len(rows) - risen_at >= LASTING // 2 and not is_falling(rows[risen_at:].mean(axis=1))
 
-    They do if they rose and stayed up. Unless `must_have_risen`, it is enough that they fell far from where they
-    began: a young model, which learns the mean face first, gets no lower than about half of that.
-    """
-    rows, first = latest_rows(checkpoint)
-    *_, span = _spans(TrainingRecord.of(checkpoint), first, len(rows)) or [Span(0, 0, False)]
-    rows = rows[span.start : span.stop]
-    if risen_at := start_of_rise(rows):
-        since = rows[risen_at:].mean(axis=1)
-        return len(since) >= LASTING // 2 and not is_falling(since)
-    if must_have_risen or len(rows) < 2 * WINDOW:
-        return False
-    levels = _levels(rows.mean(axis=1))
-    return bool(levels[-1] < 0.4 * levels[0])
+
+@np.errstate(invalid="ignore", over="ignore")
+def has_matured(checkpoint: Checkpoint) -> bool:
+    """Return whether the loss has more than halved, in a long time, since the options or the data last changed."""
+    rows = _latest_span(checkpoint)
+    return len(rows) >= BASELINE and bool(rows[-LASTING:].mean() < 0.5 * rows[:WINDOW].mean())
 
 
 @np.errstate(invalid="ignore", over="ignore")
@@ -261,6 +290,12 @@ def is_falling(losses: Array) -> bool:
     return _has_fallen(_median(losses[:third]), _median(losses[-third:]))
 
 
+def _latest_span(checkpoint: Checkpoint) -> Array:
+    rows, first = latest_rows(checkpoint)
+    spans = _spans(TrainingRecord.of(checkpoint), first, len(rows))
+    return rows[spans[-1].start : spans[-1].stop] if spans else rows[:0]
+
+
 def _spans(record: TrainingRecord, first: int, count: int) -> list[Span]:
     """Divide `count` rows into segments and the gaps between them, from the last restart on."""
     spans: list[Span] = []
@@ -275,14 +310,13 @@ def _spans(record: TrainingRecord, first: int, count: int) -> list[Span]:
 
 def _rising(levels: Array, floors: Array, windows: range) -> list[int]:
     """Return the windows at which a jump may begin. This cheap test leaves few, even of millions."""
-    if not windows:
-        return []
-    later = np.arange(windows.start + 1, windows.stop)
+    early = windows[: _LEAST_BASELINE // WINDOW]
+    later = np.arange(early.stop, windows.stop)
     later = later[floors[later] > levels[later - 1]]
     lowest = levels[later - 1]
     for age in range(2, BASELINE // WINDOW + 1) if later.size else ():
         lowest = np.minimum(lowest, levels[np.maximum(later - age, 0)])
-    return [windows.start, *later[floors[later] > lowest + _SEGMENT_RISE * np.abs(lowest)].tolist()]
+    return [*early, *later[floors[later] > lowest + _SEGMENT_RISE * np.abs(lowest)].tolist()]
 
 
 def _has_fallen(old: Any, new: Any) -> bool:

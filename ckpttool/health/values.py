@@ -46,9 +46,9 @@ def loss_findings(checkpoint: Checkpoint, path: Path) -> Iterator[Finding]:
 def _first_non_finite(checkpoint: Checkpoint) -> int | None:
     """Return the first iteration whose loss is NaN or infinite."""
     history = checkpoint.loss_history
-    iteration = max(checkpoint.iteration or 0, len(history)) - len(history) + 1
+    iteration = (checkpoint.iteration or len(history)) - len(history) + 1
     for block in history.blocks():
         if not (finite := np.isfinite(block)).all():
-            return iteration + int(finite.all(axis=1).argmin())
+            return max(1, iteration + int(finite.all(axis=1).argmin()))
         iteration += len(block)
     return None

@@ -154,6 +154,7 @@ class Session:
                 if writer:
                     guard = CollapseGuard(self._live, writer, on_collapse, started_here=started_here)
                     how = {"is_unsaved": is_unsaved, "drops_previews": drops_previews, "background": background}
+                    how["keeps_earlier"] = keep > 0
                     saves = Saves(self._live, writer, guard, SaveSchedule(save_every), **how)
                 logs = Path(tensorboard) if tensorboard else None
                 return Run(self._live, last, saves, observer or Observer(), logs, announces_start=is_first)
@@ -219,9 +220,9 @@ class Session:
             fruitless = 0 if good_iteration >= furthest else fruitless + 1
             furthest = max(furthest, collapse.iteration)
             outcome = replace(outcome, iteration=good_iteration)
-            may_roll_back = on_collapse == "rollback" and not (run.was_stopped or guard.was_dead_at_start)
+            may_roll_back = on_collapse == "rollback" and not (run.was_stopped or guard.began_before_run)
             if not may_roll_back or fruitless >= _MOST_ROLLBACKS:
-                return outcome, self._explained(guard, writer.location, has_rolled_back=attempt > 0)
+                return outcome, self._explained(guard, writer.location, on_collapse)
             log.warning("The model has collapsed: %s. Going back to iteration %s.", collapse, f"{good_iteration:,}")
             # The state from before the run lacks the changes that the run began with.
             start = _Start(writer.location) if is_own_save else self._start
@@ -231,20 +232,20 @@ class Session:
             gc.collect()  # frees the old variables, which the graphs hold in cycles, before the new ones are made
         return outcome, None
 
-    def _explained(self, guard: CollapseGuard, target: Location, *, has_rolled_back: bool) -> str:
-        if guard.was_dead_at_start:
+    def _explained(self, guard: CollapseGuard, target: Location, on_collapse: OnCollapse) -> str:
+        if guard.began_before_run:
             go_back = command_line("restore", self._location, "last-good")
             return (
-                f"the model had collapsed before this run, and did not recover: {guard.collapse}. Nothing was saved. "
-                f"Go back with `{go_back}`, or put back a copy of your own."
+                f"the model had collapsed before this run, and did not recover: {guard.collapse}. Training stopped. "
+                f"Go back with `{go_back}`, or train on as it is with --on-collapse continue."
             )
         if good := guard.last_good:
             state = f"The model is the last good save, of iteration {good.iteration or 0:,}, also kept as {good.id}."
         else:
             state = f"No save from before that is kept at {target.path}. The run began from {self._path}."
-        other_batches = "" if has_rolled_back else ", or --on-collapse rollback to retry with other batches"
+        other_batches = "" if on_collapse == "rollback" else ", or --on-collapse rollback to retry with other batches"
         return (
-            f"the model collapsed{' again' * has_rolled_back}: {guard.collapse}. Training stopped. {state} "
+            f"the model collapsed: {guard.collapse}. Training stopped. {state} "
             f"Try a lower --set lr=RATE, --set clipnorm=1, or less GAN or style power{other_batches}."
         )
 
@@ -260,11 +261,14 @@ class Session:
             yield None
             return
         in_place = target.site.is_same(self._location.site)
-        with writing(target, overwrite=overwrite, keep=True, recent=keep) as writer:
+        # One earlier save is always held until the next has proved good.
+        with writing(target, overwrite=overwrite, keep=True, recent=max(keep, 1)) as writer:
             if in_place and writer.stamps != self._stamps:
                 raise InputError(f"{target.path}: the model changed while it was loaded. Close DeepFaceLab and retry.")
             try:
                 yield writer
+                if not keep:
+                    writer.drop_saves()
             finally:
                 if in_place:
                     self._stamps = writer.stamps

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ckpttool.checkpoint import Checkpoint
@@ -160,7 +160,7 @@ class Watcher:
             if steps_up(rows, previous + 1 - first):
                 record = record.split_after(previous)
             self._record = record.extended_to(self._last_seen)
-        return self._record
+        return replace(self._record, metrics=TrainingRecord.of(save).metrics)
 
     def _require_same(self, stamps: Stamps) -> None:
         if self._stamps() != stamps:

@@ -1,6 +1,6 @@
 """A loss history of any length as charts of a fixed size, in which one iteration's spike still shows."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
@@ -65,11 +65,12 @@ class Curve:
 def loss_curves(checkpoint: Checkpoint) -> list[Curve]:
     history = checkpoint.loss_history
     last = min(max(checkpoint.iteration or 0, len(history)), _LAST_ITERATION)
-    collapse = find_collapse(replace(checkpoint, iteration=last))
+    found = find_collapse(checkpoint)
+    collapse = found.iteration + last - (checkpoint.iteration or len(history)) if found else None
 
     def chart(column: int, rows: int, ticks: int) -> Chart | None:
         buckets = buckets_of(history, column, rows)
-        return _chart(buckets, last - rows + 1, last, collapse.iteration if collapse else None, ticks)
+        return _chart(buckets, last - rows + 1, last, collapse, ticks)
 
     return [
         Curve(

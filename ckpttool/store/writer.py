@@ -126,8 +126,10 @@ class Writer:
             self._copy_of_live = None
             self._drop([entry.id])
 
-    def drop_saves(self, iterations: range) -> None:
-        """Drop those of this writer's earlier saves that are of these iterations."""
+    def drop_saves(self, iterations: range = range(2**63)) -> None:
+        """Drop this writer's earlier saves: all, or those of these iterations."""
+        if not self._recent_ids:
+            return
         own = (entry for entry in entries_of(self.location) if entry.id in self._recent_ids)
         if ids := [entry.id for entry in own if (entry.iteration or 0) in iterations]:
             self._drop(ids)

@@ -8,7 +8,7 @@ import logging
 from dataclasses import replace
 from typing import Literal, TypeAlias
 
-from ckpttool.health.collapse import LASTING, WINDOW, Collapse, find_collapse
+from ckpttool.health.collapse import LASTING, SPIKE, WINDOW, Collapse, find_collapse
 from ckpttool.segments import DeadOutputs
 from ckpttool.store.catalog import Entry
 from ckpttool.store.writer import Writer
@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 class CollapseGuard:
     """Decides, on the chief, whether a run may save and whether it must end.
 
+    It is in one of three states: all is well (`collapse` is None), a `collapse` is suspected, or one `has_lasted`.
+
     Args:
         live: The model in training.
         writer: Where the run saves.
@@ -36,41 +38,50 @@ class CollapseGuard:
 
     def __init__(self, live: LiveModel, writer: Writer, on_collapse: OnCollapse, *, started_here: bool) -> None:
         self._live, self._writer, self._on_collapse, self._started_here = live, writer, on_collapse, started_here
-        self.reports: list[CollapseReport] = []
+        self._outputs = _OutputChecks(live)
+        self._first = self._next_review = live.iteration
+        # An older jump was reported when it lasted, and the user chose to train on. A younger one is still open.
+        self._jumps_since = live.iteration - LASTING + 2
         self.collapse: Collapse | None = None
-        """The one that is suspected, or has lasted."""
-        self.has_lasted = False
+        self.has_lasted = self._is_spiking = False
         self.last_good: Entry | None = None
         """The protected save from before `collapse`."""
-        self.was_dead_at_start = False
-        self._first = self._last_seen_alive = self._due = live.iteration
-        self._symptom: str | None = None
-        self._looked_at: int | None = None
+        self.reports: list[CollapseReport] = []
+
+    @property
+    def is_calm(self) -> bool:
+        """Whether there is no sign of a collapse, not even one that is too young for a suspicion."""
+        return self.collapse is None and not self._is_spiking
 
     @property
     def must_stop(self) -> bool:
         return self.has_lasted and self._on_collapse != "continue"
 
     @property
+    def began_before_run(self) -> bool:
+        """Whether the `collapse` was under way when the run began, so that the run has no good save."""
+        return self.collapse is not None and self.collapse.last_good < self._first
+
+    @property
     def dead_outputs(self) -> DeadOutputs | None:
         """What a save with dead outputs is to record. While this is None, no such save is written."""
-        if self.collapse and (self.has_lasted or self.was_dead_at_start):
+        if self.collapse and (self.has_lasted or self.began_before_run):
             return DeadOutputs(self.collapse.iteration, self.collapse.symptom or "")
         return None
 
     def start(self) -> None:
         """Look at the model before its first step, so that a dead one is never taken for the last good save."""
-        symptom, earlier = self._look(), find_collapse(self._live.current_state())
-        if symptom:
-            self.was_dead_at_start, self._due = True, self._first + LASTING
-            dated = earlier or self._live.monitor.collapse_with(symptom, self._first - 2)
-            self.collapse = replace(dated, symptom=symptom)
+        self._outputs.check()
+        earlier = find_collapse(self._live.current_state())
+        if symptom := self._outputs.symptom:
+            dated = earlier or self._live.monitor.collapse_with(symptom, None, self._first - 2)
+            self.collapse = replace(dated, symptom=symptom, last_good=min(dated.last_good, self._first - 1))
             log.warning("The model has collapsed before this run: its outputs are %s.", symptom)
         elif earlier and not earlier.symptom:
             log.warning("The model may have collapsed before this run: %s. Look at its preview.", earlier)
 
     def stepped(self) -> None:
-        if self._live.iteration >= self._due:
+        if self._live.iteration >= self._next_review:
             self._review()
 
     def may_save(self) -> bool:
@@ -78,14 +89,13 @@ class CollapseGuard:
         if self.collapse is None:
             self._review()
         if self.collapse is None:
-            return not self._live.monitor.is_high()
-        return not self.must_stop and (self.has_lasted or (self.collapse.is_recovering and not self._symptom))
+            return self.is_calm and not self._live.monitor.is_high()
+        return not self.must_stop and (self.has_lasted or self.collapse.is_recovering)
 
     def saw(self, iteration: int, symptom: str | None) -> None:
         """Take note of what the preview of a save showed. Training may be further by now."""
-        if iteration >= (self._looked_at or 0):
-            self._note(iteration, symptom)
-            self._due = 0
+        self._outputs.note(iteration, symptom)
+        self._next_review = 0
 
     def conclude(self) -> None:
         """Decide about a suspicion now, because the run is ending."""
@@ -95,7 +105,7 @@ class CollapseGuard:
         """Take a loss that is not finite for a lasting collapse, if there is any going back to do, and say so."""
         if self._on_collapse == "continue" or not (self.collapse or self._on_collapse == "rollback"):
             return False
-        self._suspect(self.collapse or self._live.monitor.turn_to_nan())
+        self._suspect(self.collapse or self._evidence() or self._live.monitor.turn_to_nan())
         self._confirm()
         return True
 
@@ -103,19 +113,23 @@ class CollapseGuard:
         """Make the last good save the live model again, if there is one."""
         if self.collapse and self.last_good:
             self._writer.restore(self.last_good)
-            # These hold too little of the collapse to show it, and would pass for healthy.
-            self._writer.drop_saves(range(self.collapse.last_good + 1, self.collapse.iteration + WINDOW))
+            # These hold too little of the collapse to show it, and would pass for healthy. But where the good save
+            # is far behind, they are the best that is left of the run.
+            if self.last_good != self._writer.copy_of_original:
+                self._writer.drop_saves(range(self.collapse.last_good + 1, self.collapse.iteration + SPIKE))
 
     def _review(self, *, is_ending: bool = False) -> None:
         now = self._live.iteration
-        self._due = now + (LASTING if self.has_lasted else WINDOW)
+        self._next_review = now + (LASTING if self.has_lasted else WINDOW)
         collapse = self._evidence()
         if collapse and not self.has_lasted:
-            age = now - max(collapse.iteration - 1, self._first)
-            if self.collapse is None or is_ending or (age >= LASTING and now >= (self._looked_at or 0) + LASTING // 2):
-                self._look()
+            is_decisive = self._age(collapse) >= LASTING and now >= self._outputs.checked_at + LASTING // 2
+            if self.collapse is None or is_decisive or is_ending:
+                self._outputs.check()
                 collapse = self._evidence()
-        if collapse is None:
+        is_young = collapse and not (self.collapse or collapse.symptom or is_ending) and self._age(collapse) < SPIKE
+        self._is_spiking = bool(is_young)
+        if collapse is None or is_young:
             self._clear()
             return
         self._suspect(collapse)
@@ -123,43 +137,35 @@ class CollapseGuard:
             self._confirm()
 
     def _evidence(self) -> Collapse | None:
-        monitor = self._live.monitor
-        if self._symptom and self.collapse and self.was_dead_at_start:
+        symptom = self._outputs.symptom
+        if symptom and self.collapse and self._outputs.alive_at is None:  # dead since the start
             return self.collapse
-        if self._symptom:
-            return monitor.collapse_with(self._symptom, self._last_seen_alive)
-        jump = monitor.jump()
-        # A run answers for its own steps. An earlier jump was reported at its start, and the user trains on.
-        return jump if jump and jump.iteration > self._first - WINDOW else None
+        jump = self._live.monitor.jump(self._jumps_since)
+        return (
+            self._live.monitor.collapse_with(symptom, jump, self._outputs.alive_at or self._first) if symptom else jump
+        )
+
+    def _age(self, collapse: Collapse) -> int:
+        """Return for how many steps the model has failed to recover. One that was dead at the start counts anew."""
+        was_dead = collapse.symptom and self._outputs.alive_at is None
+        return self._live.iteration - (self._first if was_dead else collapse.iteration - 1)
 
     def _lasts(self, collapse: Collapse, is_ending: bool) -> bool:
-        age = self._live.iteration - max(collapse.iteration - 1, self._first)
         if collapse.symptom:
-            return age >= LASTING or (is_ending and not self.was_dead_at_start)
-        is_known_alive = self._live.judges_outputs and not is_ending
-        return not collapse.is_recovering and age >= (_PATIENCE_WHILE_ALIVE if is_known_alive else LASTING)
-
-    def _look(self) -> str | None:
-        if self._live.judges_outputs and self._looked_at != self._live.iteration:
-            try:
-                self._note(self._live.iteration, self._live.preview().symptom)
-            except Exception as error:  # as when memory runs out, which is no reason to end the run
-                log.warning("The model's outputs could not be checked. %s", error)
-        return self._symptom
-
-    def _note(self, iteration: int, symptom: str | None) -> None:
-        self._symptom, self._looked_at = symptom, iteration
-        if symptom is None:
-            self._last_seen_alive = iteration
+            return self._age(collapse) >= LASTING or (is_ending and not self.began_before_run)
+        patience = _PATIENCE_WHILE_ALIVE if self._live.judges_outputs and not is_ending else LASTING
+        return not collapse.is_recovering and self._age(collapse) >= patience
 
     def _suspect(self, collapse: Collapse) -> None:
         is_new, self.collapse = self.collapse is None, collapse
-        if is_new:
+        if not is_new:
+            return
+        if not self.began_before_run:
             label = f"{_LABEL}-{collapse.iteration}"
             self.last_good = self._writer.protect(collapse.last_good, label, with_original=self._started_here)
-            good = self.last_good
-            kept = f" The save of iteration {good.iteration or 0:,} is kept as {good.id}." if good else ""
-            log.warning("The model may be collapsing: %s.%s", collapse, kept)
+        good = self.last_good
+        kept = f" The save of iteration {good.iteration or 0:,} is kept as {good.id}." if good else ""
+        log.warning("The model may be collapsing: %s.%s", collapse, kept)
 
     def _confirm(self) -> None:
         assert self.collapse
@@ -168,10 +174,37 @@ class CollapseGuard:
         self.reports.append(CollapseReport(self.collapse.iteration, self.collapse.before, self.collapse.after, kept))
         if self._on_collapse == "continue":
             log.warning("The model has collapsed: %s. Training goes on.", self.collapse)
+            if not self.collapse.symptom:  # the model may be alive, with more to lose in a later jump
+                self._jumps_since = self._live.iteration
+                self.collapse, self.last_good, self.has_lasted = None, None, False
 
     def _clear(self) -> None:
         if self.collapse:
             log.warning("The model has recovered by iteration %s.", f"{self._live.iteration:,}")
             if self.last_good and not self.has_lasted:
                 self._writer.release(self.last_good)
-        self.collapse, self.last_good, self.has_lasted, self.was_dead_at_start = None, None, False, False
+        self.collapse, self.last_good, self.has_lasted = None, None, False
+
+
+class _OutputChecks:
+    """The latest that is known about a model's outputs."""
+
+    def __init__(self, live: LiveModel) -> None:
+        self._live = live
+        self.symptom: str | None = None
+        self.checked_at = -1
+        self.alive_at: int | None = None
+        """The last iteration at which they showed no symptom."""
+
+    def check(self) -> None:
+        """Draw the preview now, unless that of this iteration is known."""
+        if self._live.judges_outputs and self.checked_at != self._live.iteration:
+            try:
+                self.note(self._live.iteration, self._live.preview().symptom)
+            except Exception as error:  # as when memory runs out, which is no reason to end the run
+                log.warning("The model's outputs could not be checked. %s", error)
+
+    def note(self, iteration: int, symptom: str | None) -> None:
+        if iteration >= self.checked_at:
+            self.symptom, self.checked_at = symptom, iteration
+            self.alive_at = self.alive_at if symptom else iteration

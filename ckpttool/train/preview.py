@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from ckpttool.families.dfl import previews
 from ckpttool.families.dfl.base import DflFamily
 from ckpttool.families.family import Family, Inputs
 from ckpttool.families.user import blaming
-from ckpttool.health.collapse import once_did_better
+from ckpttool.health.collapse import has_matured, has_risen
 from ckpttool.nn.weight import Weight, standing_in
 from ckpttool.tensor import Array
 from ckpttool.train.snapshot import Snapshot
@@ -53,11 +53,8 @@ class Previewer:
     def _symptom(self, sheet: Array, state: Checkpoint) -> str | None:
         if not isinstance(self._model, DflFamily):  # ckpt does not know what a user's own picture should look like
             return None
-        symptom = previews.symptom_in(sheet, self._model)
-        # A sound mask model may find no face in any of the samples, so its own losses must show the harm.
-        must_have_risen = previews.draws_masks(self._model)
-        is_young = symptom == previews.CONSTANT and not once_did_better(state, must_have_risen=must_have_risen)
-        return None if is_young else symptom
+        risen, matured = partial(has_risen, state), partial(has_matured, state)
+        return previews.symptom_in(sheet, self._model, has_risen=risen, has_matured=matured)
 
     @cached_property
     def _graph(self) -> Any:

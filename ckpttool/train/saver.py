@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import WorkError
+from ckpttool.health.collapse import WINDOW
 from ckpttool.segments import DeadOutputs, TrainingRecord
 from ckpttool.store.writer import Writer
 from ckpttool.train.guard import CollapseGuard
@@ -38,6 +39,7 @@ class Saves:
         is_unsaved: Whether the state from before the first step needs saving too.
         drops_previews: Whether to leave out DeepFaceLab's preview batch.
         background: Whether training goes on during a save, where memory allows.
+        keeps_earlier: Whether the save before the last one stays once the last one has proved good.
     """
 
     def __init__(
@@ -50,11 +52,12 @@ class Saves:
         is_unsaved: bool,
         drops_previews: bool,
         background: bool,
+        keeps_earlier: bool,
     ) -> None:
         self.guard = guard
         self._live, self._writer, self._schedule = live, writer, schedule
         self._is_unsaved, self._drops_previews, self._background = is_unsaved, drops_previews, background
-        self._is_overdue = False
+        self._keeps_earlier, self._is_overdue, self._saved_at = keeps_earlier, False, 0
         self._thread = ThreadPoolExecutor(1, "save")
         self._in_flight: Future[Saved] | None = None
 
@@ -78,6 +81,9 @@ class Saves:
             self._wait()  # the guard must know which save is the last good one
         if self._in_flight is None:
             self.guard.stepped()
+            is_proven = self.guard.is_calm and self._live.iteration >= self._saved_at + 2 * WINDOW
+            if is_proven and not self._keeps_earlier:
+                self._writer.drop_saves()
 
     def save_if_due(self) -> None:
         """Begin a save if one is due. One that the guard holds back stays due."""
@@ -121,6 +127,7 @@ class Saves:
         saved = in_flight.result()
         self.guard.saw(saved.iteration, saved.preview.symptom)
         if saved.is_written:
+            self._saved_at = saved.iteration
             self._on_saved(saved)
         else:
             self._is_unsaved = self._is_overdue = True

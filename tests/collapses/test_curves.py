@@ -5,10 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ckpttool import Checkpoint
+from ckpttool import Checkpoint, Family
 from ckpttool.health.collapse import find_collapse
 from ckpttool.segments import Segment, TrainingRecord
 from ckpttool.table import Table
+from ckpttool.train.monitor import LossMonitor
 
 
 def flat(level, count):
@@ -122,11 +123,10 @@ def test_a_lone_metric_is_known_by_its_name_and_dssim_is_a_loss():
     assert onset(model(flat(1, 200), flat(90, 300), family="Own", names=["dssim"])) == 201
 
 
-def test_the_losses_of_a_gan_may_swing_but_not_explode():
+@pytest.mark.parametrize("names", [["d", "g"], ["d_loss", "g_loss"], ["critic", "generator"]])
+def test_the_losses_of_a_gan_may_swing_but_not_explode(names):
     def gan(d, g):
-        return model(
-            np.tile([1.3, 0.7], (500, 1)), np.tile([d, g], (500, 1)), family="Own", names=["d", "g"], segments=[2]
-        )
+        return model(np.tile([1.3, 0.7], (500, 1)), np.tile([d, g], (500, 1)), family="Own", names=names, segments=[2])
 
     assert onset(gan(1.3, 6)) is None
     assert onset(gan(1.3, 600)) == 501
@@ -141,3 +141,26 @@ def test_a_record_that_describes_other_losses_is_passed_over():
 @pytest.mark.parametrize("stored", [None, 7, "text", {}, {"iteration": 30, "losses": "", "segments": [3]}])
 def test_a_malformed_record_is_passed_over(stored):
     assert TrainingRecord.of(replace(model(flat(1, 30)), extras={"ckpt_segments": stored})) == TrainingRecord()
+
+
+@pytest.mark.parametrize("length", range(300, 310))
+def test_a_collapse_in_a_segments_first_steps(length):
+    assert onset(model(TRAINED, flat(2, 3), flat(200, length), segments=[1, 2])) == 2004
+
+
+@pytest.mark.parametrize("segments", [None, [2]])
+def test_a_loss_that_diverges_slowly(segments):
+    assert 2000 < onset(model(TRAINED, np.linspace(0.3, 12, 20_000), segments=segments)) < 7000
+
+
+def test_segments_stay_with_their_losses_when_the_count_is_set_back():
+    recorded = model(flat(1, 400), flat(3, 900), segments=[1, 1])
+    assert onset(TrainingRecord.of(recorded).shifted(-300).stored_in(replace(recorded, iteration=1000))) is None
+
+
+def test_a_run_does_not_take_the_end_of_an_old_dip_for_a_jump():
+    losses = model(flat(1, 1100), flat(0.5, 40), flat(1, 2200), noise=0.05).loss_history.values
+    monitor = LossMonitor(Family, Checkpoint({}, family="Own", iteration=0), "", restarts=False)
+    for number, row in enumerate(losses):
+        monitor.add(row)
+        assert number % 10 or monitor.jump(since=0) is None

@@ -7,8 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ckpttool import edit, history, init, open_checkpoint, restore, snapshot, verify
+from ckpttool import Checkpoint, edit, history, init, load_model, open_checkpoint, restore, snapshot, verify
 from ckpttool.data.drawn import draw_faceset
+from ckpttool.families.dfl.previews import symptom_in
+from ckpttool.health.collapse import has_matured, has_risen
+from ckpttool.table import Table
 from tests.helpers import FACE_FLAGS, THOROUGH, TINY, editing, set_flags, tree
 
 STEADY = Path(__file__).parent / "steady"
@@ -161,3 +164,13 @@ if THOROUGH:
         kept = open_checkpoint(f"{steady}@{outcome['collapses'][-1]['kept']}")
         assert open_checkpoint(f"{steady}@last-good").iteration == kept.iteration
         assert findings(f"{steady}@last-good", outputs=True) == []
+
+
+@pytest.mark.parametrize(("losses", "symptom"), [([5, 1, 1], None), ([5, 1, 3], "the same for every face")])
+def test_the_mean_face_for_all_is_a_collapse_only_after_a_rise(model, losses, symptom):
+    """On dark faces, the mean face alone takes a young model's loss down to a fifth."""
+    random = np.random.default_rng(0)
+    faces, drawn = random.random((256, 64, 3)), 0.2 + 1e-5 * random.random((256, 64, 3))
+    state = Checkpoint({}, iteration=1500, loss_history=Table(np.repeat(losses, 500)[:, None].astype(float)))
+    history = {"has_risen": lambda: has_risen(state), "has_matured": lambda: has_matured(state)}
+    assert symptom_in(np.hstack([faces, drawn, faces, drawn, drawn]), load_model(model), **history) == symptom

@@ -5,6 +5,8 @@ import json
 import pytest
 
 from ckpttool import InputError, Observer, WorkError, edit, history, open_checkpoint, prune, repair, snapshot, verify
+from ckpttool.jobs.watching import Watcher
+from ckpttool.store.locate import find
 from tests.collapses import scripted
 from tests.collapses.scripted import Scripted, flags, session, state
 from tests.helpers import tree
@@ -29,7 +31,7 @@ def codes(path):
     ("name", "every", "keep", "good"),
     [
         ("model", 25, 0, 51),
-        ("model", 1, 1, 59),  # the save of iteration 60 has the bad weight, though no loss shows it yet
+        ("model", 1, 0, 59),  # the save of iteration 60 has the bad weight, though no loss shows it yet
         ("model", 1000, 2, 1),
         ("m.safetensors", 25, 2, 51),
     ],
@@ -120,7 +122,7 @@ def test_rollback_gives_up_after_three_without_progress(ckpt, model, pushes, scr
     assert state(model) == (51, 0)
 
 
-@pytest.mark.parametrize("recovery", [{90: -2}, dict.fromkeys(range(70, 270), -0.01)], ids=["sudden", "slow"])
+@pytest.mark.parametrize("recovery", [{110: -2}, dict.fromkeys(range(70, 270), -0.01)], ids=["sudden", "slow"])
 def test_a_spike_that_passes_costs_nothing(ckpt, model, pushes, recovery):
     pushes |= recovery
     choices = ("--steps", 400, "--save-every", 25, "--on-collapse", "stop", "--json")
@@ -190,3 +192,48 @@ def test_what_an_edit_does_to_the_losses_and_to_a_collapse(model, edits, rows, f
     session(model).train(until=200)
     edit(model, family=Scripted, **edits)
     assert (len(open_checkpoint(model).loss_history), codes(model)) == (rows, found)
+
+
+def test_keep_0_lets_go_of_the_earlier_save_once_the_next_has_proved_good(model, pushes):
+    class Counting(Observer):
+        def stepped(self, iteration, losses):
+            if iteration in (110, 140):
+                kept[iteration] = [entry.iteration for entry in history(model)]
+
+    kept = {}
+    pushes.clear()
+    session(model).train(until=160, save_every=50, keep=0, background=False, observer=Counting())
+    assert (kept, [entry.iteration for entry in history(model)]) == ({110: [51, 1], 140: [1]}, [1])
+
+
+@pytest.mark.parametrize("until", [63, 90])
+def test_a_collapse_that_was_still_open_when_a_run_ended_stops_the_next(model, until):
+    session(model).train(until=until, save_every=25, on_collapse="stop")
+    with pytest.raises(WorkError, match=r"collapsed before this run.*at iteration 61.*last-good"):
+        session(model).train(until=1000, on_collapse="rollback")
+    assert state(model)[0] == until
+
+
+@pytest.mark.parametrize("is_one_run", [True, False])
+def test_an_earlier_jump_does_not_hide_the_next(model, pushes, is_one_run):
+    pushes[310] = 50
+    if not is_one_run:
+        session(model).train(until=200)
+    *_, collapse = session(model).train(until=500, save_every=25).collapses
+    assert collapse.iteration == 311
+    assert 285 <= state(f"{model}@{collapse.kept}")[0] < 310
+
+
+def test_watch_knows_a_familys_metrics(model, pushes):
+    pushes.clear()
+    watcher = Watcher(find(model), keep=2)
+    for until in (20, 29, 100):
+        session(model).train(until=until)
+        assert (watcher.look() or watcher.look()).harm == []
+
+
+def test_a_short_spike_only_delays_a_save(ckpt, model, pushes):
+    pushes[80] = -2
+    result = ckpt("resume-train", *flags(model), "--until", 100, "--save-every", 25, "--keep", 9)
+    assert "collaps" not in result.err
+    assert [state(entry.path)[1] for entry in history(model)] == [0] * 4

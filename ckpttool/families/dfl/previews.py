@@ -1,6 +1,6 @@
 """Telling from a preview that a model has collapsed, as its user would: the faces have turned into flat colours."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -8,12 +8,10 @@ from ckpttool.data.recipe import MaskRecipe
 from ckpttool.families.family import Family
 from ckpttool.tensor import Array
 
-NOT_FINITE, SATURATED, CONSTANT = "NaN or infinite", "saturated", "the same for every face"
-
 _EDGE = 1 / 255
 _SATURATED_SHARE = 0.9  # of one colour channel's pixels
 _SATURATED_BEYOND_INPUT = 0.4  # a dark scene or a black border saturates a faithful output too
-_CONSTANT_SPREAD = 1e-4
+_ALIKE_SPREAD, _IDENTICAL_SPREAD = 1e-4, 1e-8
 _DISTINCT_SPREAD = 1e-2
 
 
@@ -22,15 +20,23 @@ def draws_masks(model: Family) -> bool:
     return isinstance(model.face_recipe(), MaskRecipe)
 
 
-def symptom_in(sheet: Array, model: Family) -> str | None:
-    """Return the worst symptom in the model's preview `sheet`, or None. A young model may be `CONSTANT` too."""
+def symptom_in(
+    sheet: Array, model: Family, *, has_risen: Callable[[], bool], has_matured: Callable[[], bool]
+) -> str | None:
+    """Return the worst symptom in the model's preview `sheet`, or None.
+
+    A young model draws the mean face for all, so sameness counts only if the loss `has_risen`, or if the model
+    `has_matured` and its input makes no difference at all.
+    """
     if not np.isfinite(sheet).all():
-        return NOT_FINITE
-    pairs = list(_inputs_and_outputs(sheet, model))
-    if not draws_masks(model) and any(_is_saturated(*pair) for pair in pairs):
-        return SATURATED
-    is_constant = (_spread(faces) > _DISTINCT_SPREAD and _spread(drawn) < _CONSTANT_SPREAD for faces, drawn in pairs)
-    return CONSTANT if any(is_constant) else None
+        return "NaN or infinite"
+    pairs, is_mask = list(_inputs_and_outputs(sheet, model)), draws_masks(model)
+    if not is_mask and any(_is_saturated(*pair) for pair in pairs):
+        return "saturated"
+    spread = min((_spread(drawn) for faces, drawn in pairs if _spread(faces) > _DISTINCT_SPREAD), default=np.inf)
+    # A sound mask model may find no face in any of the samples.
+    ignores_input = spread < _IDENTICAL_SPREAD and not is_mask and has_matured()
+    return "the same for every face" if ignores_input or (spread < _ALIKE_SPREAD and has_risen()) else None
 
 
 def _inputs_and_outputs(sheet: Array, model: Family) -> Iterator[tuple[Array, Array]]:
@@ -47,4 +53,4 @@ def _is_saturated(faces: Array, drawn: Array) -> bool:
 
 
 def _spread(batch: Array) -> float:
-    return float(batch.std(axis=0).mean())
+    return float(batch.std(axis=0, dtype=np.float64).mean())
