@@ -182,7 +182,7 @@ class Detector:
             baseline_start = span.start  # moves on to each jump, so that the next is measured from its level
             for window in _rising(levels, floors, windows):
                 at = offset + window * WINDOW
-                if at <= baseline_start or at + WINDOW <= span.earliest:
+                if at <= baseline_start:
                     continue
                 baseline = losses[max(baseline_start, at - BASELINE) : at]
                 is_long = len(baseline) >= _LEAST_BASELINE
@@ -194,7 +194,8 @@ class Detector:
                     # It begins where the calm rows' lead over the high ones is greatest.
                     lead = np.cumsum(np.where(losses[near : at + WINDOW] <= threshold, 1, -1))
                     baseline_start = near + int(np.argmax(np.r_[0, lead]))
-                    yield _Jump(baseline_start, float(_median(baseline)), span.is_segment)
+                    if baseline_start >= span.earliest:
+                        yield _Jump(baseline_start, float(_median(baseline)), span.is_segment)
             if baseline_start == span.start and windows:
                 yield from self._slow_rise(losses, column, span, floors[: windows.stop])
 

@@ -267,7 +267,8 @@ class Session:
                 raise InputError(f"{target.path}: the model changed while it was loaded. Close DeepFaceLab and retry.")
             try:
                 yield writer
-                if not keep:
+                # After going back to the start, an earlier save is all that is left of the run.
+                if not (keep or writer.copy_of_original):
                     writer.drop_saves()
             finally:
                 if in_place:

@@ -45,7 +45,7 @@ def test_stop_leaves_the_last_good_save_in_place(ckpt, tmp_path, pushes, name, e
     assert collapse["iteration"] == 61
     assert (collapse["before"], collapse["after"]) == pytest.approx((1, 3), abs=0.1)
     assert document["iteration"] == good
-    assert 160 <= document["steps"] <= 170
+    assert 160 <= 1 + document["steps"] < 170
     assert state(model) == state(f"{model}@last-good") == state(f"{model}@{collapse['kept']}") == (good, 0)
     assert codes(model) == []
     assert "may be collapsing" in result.err
@@ -219,8 +219,8 @@ def test_an_earlier_jump_does_not_hide_the_next(model, pushes, is_one_run):
     pushes[310] = 50
     if not is_one_run:
         session(model).train(until=200)
-    *_, collapse = session(model).train(until=500, save_every=25).collapses
-    assert collapse.iteration == 311
+    *earlier, collapse = session(model).train(until=700, save_every=25).collapses
+    assert [each.iteration for each in (*earlier, collapse)] == ([61, 311] if is_one_run else [311])
     assert 285 <= state(f"{model}@{collapse.kept}")[0] < 310
 
 
