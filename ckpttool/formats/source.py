@@ -114,7 +114,7 @@ class _OpenFile:
     def read_into(self, buffer: Any, offset: int) -> int:
         source = self._source
         try:
-            if sys.platform == "win32":  # threads share the descriptor's position, and the lookout may close it
+            if not hasattr(os, "preadv"):  # on Windows, threads share a position, and the lookout may close the file
                 with self._lock:
                     if self._stream.closed:
                         raise _changed(source.path)
