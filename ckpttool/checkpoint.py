@@ -3,7 +3,7 @@
 A `Checkpoint` holds `Part`s, each a network or an optimizer's state, and a `Part` holds lazy `Tensor`s.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from itertools import pairwise
@@ -12,9 +12,12 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from ckpttool.nesting import ABSENT, Reference, substitute, with_entries
 from ckpttool.tensor import Array, Shape, Tensor
 
-Role: TypeAlias = Literal["weights", "optimizer"]
+Role: TypeAlias = Literal["weights", "optimizer", "other"]
+Place: TypeAlias = tuple[str, str]
+"""A part's name and a key in that part."""
 
 STEP_KEY = "iters:0"
 """The key of an optimizer's step counter."""
@@ -104,10 +107,13 @@ class Part:
     Attributes:
         name: The part's name, such as "encoder".
         tensors: The tensors by key, in stored order.
-        role: "weights" for a network, or "optimizer".
+        role: "weights" for a network, "optimizer", or "other" for what else a PyTorch checkpoint holds as tensors, such
+            as a best score or a random generator's state. Only weights are counted as parameters, cast and averaged.
         path: The file that the part was read from, if any.
         roles: What each tensor is for, by key. Empty unless the part comes from a TensorFlow checkpoint or an .npz,
-            which mix weights with optimizer state.
+            which mix weights with optimizer state, or is a PyTorch optimizer.
+        nesting: The containers and plain values around the tensors in a PyTorch checkpoint, as `ckpttool.nesting`
+            describes. None stands for a plain dict of the tensors.
     """
 
     name: str
@@ -116,15 +122,16 @@ class Part:
     _: KW_ONLY
     path: Path | None = None
     roles: dict[str, TensorRole] = field(default_factory=dict)
+    nesting: Any = None
 
     @property
     def size(self) -> int:
-        """The number of values in all the tensors."""
-        return sum(tensor.size for tensor in self.tensors.values())
+        """The number of values in all the tensors. A tied tensor counts once."""
+        return sum(tensor.size for tensor in distinct(self.tensors.values()))
 
     @property
     def nbytes(self) -> int:
-        """The stored size of all the tensors, in bytes."""
+        """The stored size of all the tensors in bytes, with a tied tensor once for each of its names."""
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
     @property
@@ -140,6 +147,19 @@ class Part:
             function: Called as `function(key, tensor)`. It returns the new tensor.
         """
         return replace(self, tensors={key: function(key, tensor) for key, tensor in self.tensors.items()})
+
+    def nested(self) -> Any:
+        """Return the nesting with the tensors in their places. Those that have none are added by key."""
+        if self.nesting is None:
+            return dict(self.tensors)
+        unplaced = dict(self.tensors)
+
+        def tensor_at(reference: Reference) -> Any:
+            unplaced.pop(reference.key or "", None)
+            return self.tensors.get(reference.key or "", ABSENT)
+
+        nested = with_entries(substitute(self.nesting, tensor_at), unplaced)
+        return {} if nested is ABSENT else nested
 
 
 @dataclass(frozen=True)
@@ -161,6 +181,10 @@ class Checkpoint:
         extras: Any other entries of `data.dat`. Forks of DeepFaceLab add keys of their own.
         metadata: The safetensors metadata that other programs wrote.
         omitted: The stored tensors that were left out because of their type.
+        nesting: The containers and plain values around the parts in a PyTorch checkpoint, as `ckpttool.nesting`
+            describes. None stands for the lone part itself, or else for a plain dict of the parts.
+        globals: The dotted names that loading the file with PyTorch would import, beyond tensors and plain containers.
+            They describe the file that was read, and are never written.
     """
 
     parts: dict[str, Part]
@@ -175,11 +199,24 @@ class Checkpoint:
     extras: dict[Any, Any] = field(default_factory=dict)
     metadata: dict[str, str] = field(default_factory=dict)
     omitted: tuple[Omitted, ...] = ()
+    nesting: Any = None
+    globals: tuple[str, ...] = ()
 
     @property
     def parameters(self) -> int:
-        """The number of values in the networks, without optimizer state."""
-        return sum(part.size for part in self.parts.values() if part.role == "weights")
+        """The number of values in the networks, without optimizer state. A tied tensor counts once."""
+        networks = (part for part in self.parts.values() if part.role == "weights")
+        return sum(tensor.size for tensor in distinct(each for part in networks for each in part.tensors.values()))
+
+    @property
+    def ties(self) -> list[list[Place]]:
+        """The places of each tensor that has several names, in stored order."""
+        places: dict[Hashable, list[Place]] = {}
+        for part in self.parts.values():
+            for key, tensor in part.tensors.items():
+                if tensor.tie is not None:
+                    places.setdefault(tensor.tie, []).append((part.name, key))
+        return [group for group in places.values() if len(group) > 1]
 
     @property
     def nbytes(self) -> int:
@@ -212,6 +249,69 @@ class Checkpoint:
                 and no values are read until the copy is saved.
         """
         return self.with_parts(part.map(partial(function, part)) for part in self.parts.values())
+
+    def with_keys(self, new_key: Callable[[Part, str], str | None]) -> "Checkpoint":
+        """Return a copy of the checkpoint with tensors renamed or removed. Ties, roles and nestings follow.
+
+        Args:
+            new_key: Called as `new_key(part, key)`. It returns the tensor's new key, which must be unique in the part,
+                or None to remove the tensor. A part that loses all its tensors is removed too.
+        """
+        keys = {name: {key: new_key(part, key) for key in part.tensors} for name, part in self.parts.items()}
+        owners = {old: new for name in keys if self.parts[name].role == "weights" for old, new in keys[name].items()}
+
+        def renamed(nesting: Any, own_part: str = "") -> Any:
+            def moved(reference: Reference) -> Any:
+                if reference.key is None:
+                    return reference
+                key = keys.get(own_part if reference.part is None else reference.part, {}).get(reference.key)
+                return ABSENT if key is None else Reference(reference.part, key)
+
+            return None if (result := substitute(nesting, moved)) is ABSENT else result
+
+        def with_owner(role: TensorRole) -> TensorRole:
+            return replace(role, owner=owners.get(role.owner, role.owner)) if role.owner else role
+
+        parts = []
+        for name, part in self.parts.items():
+            kept = {old: new for old, new in keys[name].items() if new is not None}
+            tensors = {new: part.tensors[old] for old, new in kept.items()}
+            roles = {new: with_owner(part.roles[old]) for old, new in kept.items() if old in part.roles}
+            if tensors or not part.tensors:
+                parts.append(replace(part, tensors=tensors, roles=roles, nesting=renamed(part.nesting, name)))
+        return replace(self.with_parts(parts), nesting=renamed(self.nesting))
+
+    def nested(self) -> Any:
+        """Return the object that PyTorch would store: the nesting, with the parts and tensors in their places.
+
+        The entry of a part or a tensor that is gone is left out. A part that has no place is added by its name.
+        """
+        if self.nesting is None:
+            parts = {name: part.nested() for name, part in self.parts.items()}
+            return next(iter(parts.values())) if self.is_lone_part else parts
+        unplaced = {name: dict(part.tensors) for name, part in self.parts.items()}
+
+        def content_at(reference: Reference) -> Any:
+            if (part := self.parts.get(reference.part or "")) is None:
+                return ABSENT
+            if reference.key is None:
+                unplaced[part.name].clear()
+                return part.nested()
+            unplaced[part.name].pop(reference.key, None)
+            return part.tensors.get(reference.key, ABSENT)
+
+        nested = substitute(self.nesting, content_at)
+        rest = {name: replace(self.parts[name], tensors=left).nested() for name, left in unplaced.items() if left}
+        return {} if (nested := with_entries(nested, rest)) is ABSENT else nested
+
+
+def distinct(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Yield the tensors without those that are tied to an earlier one."""
+    seen: set[Hashable] = set()
+    for tensor in tensors:
+        if tensor.tie is None or tensor.tie not in seen:
+            seen.add(tensor.tie)
+            yield tensor
 
 
 def whole_number(counter: Tensor) -> int | None:

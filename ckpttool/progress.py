@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeAlias
 
 from ckpttool.checkpoint import Checkpoint
@@ -27,7 +28,7 @@ class ProgressCounter:
 
     def tensor(self, tensor: Tensor) -> Tensor:
         """Wrap a tensor so that its bytes are counted as they are read."""
-        return tensor.map(self._count) if self._on_progress else tensor
+        return replace(tensor.map(self._count), tie=tensor.tie) if self._on_progress else tensor
 
     def checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
         """Wrap a checkpoint so that the bytes of all its tensors are counted as they are read."""

@@ -1,7 +1,7 @@
 """The lazy `Tensor`, whose values are streamed in chunks so that a model need not fit in memory."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import dataclass, field, replace
@@ -36,11 +36,14 @@ class Tensor:
         shape: The length of each axis.
         chunks: A function without arguments that yields the values as flat, contiguous arrays of `dtype`, in row-major
             order. Reading them can raise the same errors as `read`.
+        tie: Equal for the tensors of a checkpoint that are one tensor under several names, as tied weights are. None
+            for any other. A tensor that is computed from a tied one is not tied, unless `tied_like` says so.
     """
 
     dtype: DType
     shape: Shape
     chunks: Callable[[], Iterable[Array]] = field(repr=False)
+    tie: Hashable = field(default=None, repr=False, kw_only=True)
 
     @classmethod
     def of(cls, values: Any) -> "Tensor":
@@ -112,11 +115,23 @@ class Tensor:
 
     def astype(self, dtype: DType) -> "Tensor":
         """Return a lazy tensor with the values cast to `dtype`."""
-        return self if dtype == self.dtype else self.map(lambda chunk: chunk.astype(dtype), dtype)
+        if dtype == self.dtype:
+            return self
+        return self.map(lambda chunk: chunk.astype(dtype), dtype).tied_like(dtype, self)
 
     def reshape(self, shape: Shape) -> "Tensor":
         """Return the same values in another shape of the same size."""
-        return replace(self, shape=shape)
+        return replace(self, shape=shape, tie=None)
+
+    def tied_like(self, operation: Hashable, *sources: "Tensor") -> "Tensor":
+        """Return this tensor, tied to all others that the same `operation` has computed from the same tied `sources`.
+
+        Args:
+            operation: Identifies the computation, with all that its result depends on besides `sources`.
+            sources: The tensors from which this one is computed.
+        """
+        ties = [source.tie for source in sources]
+        return self if None in ties else replace(self, tie=(operation, *ties))
 
 
 def raw_bytes(chunk: Array) -> memoryview:

@@ -37,7 +37,7 @@ class Cast:
         """Cast one tensor if it is floating-point. `name` and `path` are for messages."""
         if not tensor.is_float or tensor.dtype == self.dtype:
             return tensor
-        return tensor.map(lambda chunk: self._chunk(chunk, name, path), self.dtype)
+        return tensor.map(lambda chunk: self._chunk(chunk, name, path), self.dtype).tied_like(self.dtype, tensor)
 
     def _chunk(self, chunk: Array, name: str, path: Path | None) -> Array:
         wide = np.float64 if chunk.dtype == np.float64 else np.float32

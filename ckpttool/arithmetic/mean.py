@@ -67,7 +67,8 @@ def mean(terms: Sequence[Term]) -> Checkpoint:
             return tensor
         tensors = [matches[number][part.name, key] for number in counted]
         name, dtype = full_key(base.checkpoint, part, key), _common_dtype([tensor, *tensors])
-        return Tensor(dtype, tensor.shape, lambda: _mean_blocks(name, tensors, [terms[n] for n in counted], dtype))
+        result = Tensor(dtype, tensor.shape, lambda: _mean_blocks(name, tensors, [terms[n] for n in counted], dtype))
+        return result.tied_like(("mean", dtype), *tensors)
 
     return base.checkpoint.map(averaged)
 

@@ -19,6 +19,7 @@ from ckpttool import limits
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import DamageCode, DamageError, InputError
 from ckpttool.formats.source import Source
+from ckpttool.nesting import Instance
 from ckpttool.tensor import DType, Tensor
 
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
@@ -139,6 +140,9 @@ def require_state(checkpoint: Checkpoint) -> None:
     quota = Quota(limits.EXTRA_VALUES, "values and characters beside the options")
     for value in (checkpoint.previews, *chain(*checkpoint.extras.items())):
         _measure(value, 1, quota, count_array_values=False)
+    quota = Quota(limits.EXTRA_VALUES, "values and characters around the tensors")
+    for value in (checkpoint.nesting, *(part.nesting for part in checkpoint.parts.values())):
+        _measure(value, 0, quota, count_array_values=False)
     require_at_most(len(checkpoint.parts), limits.PARTS, "parts")
     require_at_most(len(checkpoint.metadata), limits.OPTIONS, "metadata keys")
     for name in (checkpoint.name or "", checkpoint.family or "", *checkpoint.metadata):
@@ -177,6 +181,9 @@ def _measure(value: Any, depth: int, quota: Quota, *, count_array_values: bool) 
         case Tensor() | np.ndarray() if count_array_values or value.dtype.kind in "SU" or not value.size:
             each = value.dtype.itemsize if value.dtype.kind in "SU" else 1
             quota.spend(each * math.prod(takewhile(bool, value.shape)))  # even an empty array becomes nested lists
+        case Instance():
+            require_depth(depth)
+            inner = (value.value, value.attributes)
         case dict() | list() | tuple() | set():
             require_depth(depth)
             inner = chain(*value.items()) if isinstance(value, dict) else value
