@@ -88,7 +88,7 @@ SPECIMENS = {
 
 # Between them, a command's lines bring out all its keys.
 JSON_LINES = {
-    "inspect": ["model --stats --graph --match iters", "lost", "two", shlex.quote(str(TF1)), "odd.npz"],
+    "inspect": ["model --stats --values --graph --match iters", "lost", "two", shlex.quote(str(TF1)), "odd.npz"],
     "convert": ["odd.npz odd.safetensors"],
     "resume-train": [f"model --steps 0 {shlex.join(map(str, FACE_FLAGS))}"],
     "devices": ["", "--check --engine torch"],

@@ -1,4 +1,5 @@
 """The public functions behind the commands: one module per command, named after it. They print nothing.
 
 `opening.py` and `saving.py` hold what the commands share for reading their input and writing their output.
+`selection.py` chooses and renames tensors.
 """

@@ -1,18 +1,20 @@
 """`ckpt convert`: streaming a checkpoint from one format to another."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ckpttool.arithmetic.cast import Cast
 from ckpttool.checkpoint import Checkpoint, Omitted
-from ckpttool.errors import InputError
+from ckpttool.errors import InputError, errors_about
 from ckpttool.formats.bounds import resolve_dtype
+from ckpttool.formats.safetensors import SAFETENSORS, require_metadata_keys
 from ckpttool.formats.source import holding_files, read_errors, real_path
 from ckpttool.jobs.opening import find_source, with_void_dtype
 from ckpttool.jobs.saving import adapt_to_format, describe_omitted
+from ckpttool.jobs.selection import Selection
 from ckpttool.progress import OnProgress, with_progress
 from ckpttool.store import AnyPath, Location, destination, open_writer, refuse_entry
 from ckpttool.verification.findings import structural_findings
@@ -61,6 +63,11 @@ def convert(
     force: bool = False,
     on_progress: OnProgress | None = None,
     void_dtype: str | Sequence[str] | None = None,
+    part: str | Sequence[str] = (),
+    include: str | Sequence[str] = (),
+    exclude: str | Sequence[str] = (),
+    rename_key: Mapping[str, str] | Sequence[tuple[str, str]] = (),
+    metadata: Mapping[str, str] | None = None,
 ) -> Conversion:
     """Write a checkpoint to `target` in another format or dtype, atomically and without loading it into memory.
 
@@ -78,37 +85,38 @@ def convert(
             into the history. Any other file is overwritten for good.
         on_progress: Called with the bytes done and the total.
         void_dtype: As in `open_checkpoint`.
+        part: The name of the only part to write, or several names. A lone part is written with its bare keys.
+        include: A glob, or several. Only the tensors that match one are written. The part's name before a key and
+            the `:0` after it are optional.
+        exclude: A glob, or several. The tensors that match one are left out.
+        rename_key: Regular expressions and their replacements, as a dict or as pairs. They are applied to each key
+            in order, as by `re.sub`, after the tensors have been chosen.
+        metadata: Entries to set in the metadata of safetensors. An empty value removes its key.
 
     Returns:
         What was written and what was left out.
 
     Raises:
-        InputError: If the source is damaged, or the target exists or cannot hold it. Nothing is changed.
+        InputError: If the source is damaged, a part or a glob matches nothing, two keys end up alike, or the target
+            exists or cannot hold the result. Nothing is changed.
         WorkError: If writing fails. The target is wholly old or wholly new, and the message says which.
     """
     refuse_entry(Path(target))
     origin = with_void_dtype(find_source(source, model), void_dtype)
-    found = origin.read()
-    for finding in structural_findings(origin, found):
-        if finding.is_error:
-            raise finding.damage
-        log.warning("%s: %s.", finding.damage.path, finding.damage.cause)
-    checkpoint = found.checkpoint
-    if not checkpoint.parts and checkpoint.omitted:
-        is_unnamed = any(each.dtype in ("void8", "void16") for each in checkpoint.omitted)
-        remedy = " Name the type with --void-dtype." if is_unnamed else ""
-        raise InputError(
-            f"{origin.path}: it holds only {describe_omitted(checkpoint)}, which ckpt cannot convert.{remedy}"
-        )
+    renames = list(rename_key.items() if isinstance(rename_key, Mapping) else rename_key)
+    selection = Selection(_listed(part), keep_optimizer, _listed(include), _listed(exclude), renames)
+    checkpoint = _read(origin, selection)
     location = destination(Path(target), checkpoint, to, max_shard_size)
+    if metadata and location.format is not SAFETENSORS:
+        raise InputError(f"{location.path}: only safetensors has metadata. Leave out --metadata.")
     in_place = not _real_files(origin).isdisjoint(_real_files(location))
 
     # A single file is simply overwritten, as by `cp`. A folder may hold weeks of training, so its model is kept.
     with open_writer(location, overwrite=force, keep=in_place or location.path.is_dir()) as writer:
         if in_place:
-            checkpoint = origin.read().whole()  # taking the lock may have finished an interrupted save
-        if not keep_optimizer:
-            checkpoint = _without_optimizers(checkpoint, origin)
+            checkpoint = _read(origin, selection)  # taking the lock may have finished an interrupted save
+        if metadata:
+            checkpoint = _with_metadata(checkpoint, metadata)
         cast = Cast(resolve_dtype(dtype or "float32"))
         if dtype:
             checkpoint = cast.weights_of(checkpoint)
@@ -128,14 +136,35 @@ def convert(
     )
 
 
+def _listed(names: str | Sequence[str]) -> Sequence[str]:
+    return [names] if isinstance(names, str) else names
+
+
+def _read(origin: Location, selection: Selection) -> Checkpoint:
+    """Read the source and return what is chosen of it. Refuse a source that is damaged or has nothing to convert."""
+    found = origin.read()
+    for finding in structural_findings(origin, found):
+        if finding.is_error:
+            raise finding.damage
+        log.warning("%s: %s.", finding.damage.path, finding.damage.cause, extra={"once": True})
+    checkpoint = found.checkpoint
+    if not checkpoint.parts and checkpoint.omitted:
+        is_unnamed = any(each.dtype in ("void8", "void16") for each in checkpoint.omitted)
+        remedy = " Name the type with --void-dtype." if is_unnamed else ""
+        raise InputError(
+            f"{origin.path}: it holds only {describe_omitted(checkpoint)}, which ckpt cannot convert.{remedy}"
+        )
+    with errors_about(origin.path):
+        return selection.apply(checkpoint)
+
+
 def _real_files(location: Location) -> set[Path]:
     """Return a location's files with links resolved, to tell whether two locations overlap."""
     with read_errors(location.path):
         return {real_path(path) for path in location.files().values()} if location.prefix.folder.is_dir() else set()
 
 
-def _without_optimizers(checkpoint: Checkpoint, origin: Location) -> Checkpoint:
-    weights = [part for part in checkpoint.parts.values() if part.role == "weights"]
-    if not weights:
-        raise InputError(f"{origin.path}: it holds no weights, so nothing would be left. Leave out --no-optimizer.")
-    return checkpoint.with_parts(weights)
+def _with_metadata(checkpoint: Checkpoint, changes: Mapping[str, str]) -> Checkpoint:
+    require_metadata_keys(changes)
+    merged = checkpoint.metadata | {key: str(value) for key, value in changes.items()}
+    return replace(checkpoint, metadata={key: text for key, text in merged.items() if text or key not in changes})

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ckpttool.checkpoint import Checkpoint, Part
@@ -16,7 +15,6 @@ from ckpttool.jobs.opening import find_source, with_void_dtype
 from ckpttool.models.graph import LayerSummary, layer_graph
 from ckpttool.optim.keys import EMA, parse_slot_key, rules_for
 from ckpttool.store import AnyPath, Entry, Location, find_candidates, list_entries
-from ckpttool.tensor import Tensor
 from ckpttool.verification.findings import Finding, structural_findings
 from ckpttool.verification.remedies import with_verify_as_remedy
 
@@ -116,18 +114,6 @@ def optimizer_summary(checkpoint: Checkpoint, part: Part) -> OptimizerSummary:
     stored = checkpoint.options.get(_RULE_OPTIONS.get(part.name, "optimizer"))
     has_averages = any(slot and slot[0] == EMA for slot in map(parse_slot_key, part.tensors))
     return OptimizerSummary([stored] if isinstance(stored, str) and stored in rules else rules, part.step, has_averages)
-
-
-def matching_tensors(part: Part, pattern: str | None) -> dict[str, Tensor]:
-    """Return the tensors whose key matches a glob, with or without the part in front and the `:0` at the end."""
-    if pattern is None:
-        return part.tensors
-
-    def matches(key: str) -> bool:
-        names = (prefix + name for prefix in ("", f"{part.name}/") for name in (key, key.removesuffix(":0")))
-        return any(fnmatchcase(name, pattern) for name in names)
-
-    return {key: tensor for key, tensor in part.tensors.items() if matches(key)}
 
 
 def _listed(location: Location) -> ListedModel:

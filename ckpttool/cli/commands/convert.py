@@ -24,6 +24,22 @@ def _parse_size(_context: click.Context, _parameter: click.Parameter, size: str 
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
 
 
+def _parse_renames(
+    _context: click.Context, _parameter: click.Parameter, rules: tuple[str, ...]
+) -> list[tuple[str, str]]:
+    for rule in rules:
+        if not rule.rpartition("=")[0]:
+            raise click.BadParameter(f'"{rule}" is not REGEX=REPLACEMENT, as in "^module\\.=".')
+    return [rule.rpartition("=")[::2] for rule in rules]  # at the last =, since (?=...) has one of its own
+
+
+def _parse_metadata(_context: click.Context, _parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+    for pair in pairs:
+        if pair.find("=") < 1:
+            raise click.BadParameter(f"{pair!r} is not KEY=VALUE, as in license=MIT. KEY= removes a key.")
+    return dict(pair.partition("=")[::2] for pair in pairs)
+
+
 @click.command("convert", cls=Command)
 @click.argument("src", type=PATH)
 @click.argument("dst", type=PATH)
@@ -35,6 +51,23 @@ def _parse_size(_context: click.Context, _parameter: click.Parameter, size: str 
 )
 @click.option("--dtype", type=click.Choice(["float32", "float16", "bfloat16"]), help="Cast floating-point weights.")
 @click.option("--no-optimizer", is_flag=True, help="Leave out the optimizers' state.")
+@click.option("--part", metavar="NAME", multiple=True, help="Write only this part. Repeatable.")
+@click.option("--include", metavar="GLOB", multiple=True, help="Write only the tensors that match. Repeatable.")
+@click.option("--exclude", metavar="GLOB", multiple=True, help="Leave out the tensors that match. Repeatable.")
+@click.option(
+    "--rename-key",
+    metavar="REGEX=REPLACEMENT",
+    multiple=True,
+    callback=_parse_renames,
+    help="Rename the tensors' keys. Repeatable, and applied in order.",
+)
+@click.option(
+    "--metadata",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=_parse_metadata,
+    help="Set safetensors metadata. An empty value removes the key. Repeatable.",
+)
 @click.option(
     "--keep-previews", is_flag=True, help="Include the preview batch in safetensors. It holds training pictures."
 )

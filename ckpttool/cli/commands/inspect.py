@@ -17,7 +17,7 @@ from ckpttool.cli.command import (
 )
 from ckpttool.cli.terminal import notify, out, print_json
 from ckpttool.cli.views.inspection import inspection_document, model_list, overview
-from ckpttool.cli.views.listings import print_layers, print_tensors
+from ckpttool.cli.views.listings import print_layers, print_tensors, print_values
 from ckpttool.errors import errors_about
 from ckpttool.formats.source import holding_files
 from ckpttool.jobs.inspect import inspect, rebuilt_layers, several_models
@@ -29,6 +29,7 @@ from ckpttool.jobs.inspect import inspect, rebuilt_layers, several_models
 @click.option("--tensors", is_flag=True, help="Also list the tensors.")
 @click.option("--match", metavar="GLOB", help="List only the tensors whose names match.")
 @click.option("--stats", is_flag=True, help="Show each tensor's min, max, mean, std, zeros and non-finite values.")
+@click.option("--values", is_flag=True, help="Print the tensors' values, abridged as NumPy does.")
 @click.option("--graph", is_flag=True, help="Rebuild the layers and show their output shapes.")
 @family_option
 @engine_option
@@ -41,6 +42,7 @@ def command(
     tensors: bool,
     match: str | None,
     stats: bool,
+    values: bool,
     graph: bool,
     family: str | None,
     engine: str | None,
@@ -78,11 +80,13 @@ def command(
     with errors_about(path):
         layers = rebuilt_layers(inspection, family, engine) if graph else None
     if as_json:
-        print_json(inspection_document(inspection, match, stats, layers))
+        print_json(inspection_document(inspection, match, stats, values, layers))
     else:
         out.print(overview(inspection))
         if tensors or match or stats:
             print_tensors(inspection.checkpoint, match, stats)
+        if values:
+            print_values(inspection.checkpoint, match)
         if layers:
             print_layers(layers)
     for finding in inspection.findings:

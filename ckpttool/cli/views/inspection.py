@@ -12,6 +12,7 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
+from ckpttool.arithmetic.excerpt import excerpt_of
 from ckpttool.arithmetic.statistics import statistics_of
 from ckpttool.checkpoint import Checkpoint, Part, TensorRole
 from ckpttool.cli.terminal import text
@@ -20,7 +21,8 @@ from ckpttool.cli.views.history import recent_entries
 from ckpttool.families.dfl.inference import Inference
 from ckpttool.families.registry import loss_names
 from ckpttool.formats.registry import format_title
-from ckpttool.jobs.inspect import Inspection, ListedModel, inferred_options, matching_tensors, optimizer_summary
+from ckpttool.jobs.inspect import Inspection, ListedModel, inferred_options, optimizer_summary
+from ckpttool.jobs.selection import matching_tensors
 from ckpttool.models.graph import LayerSummary
 from ckpttool.tensor import Array, Tensor
 from ckpttool.text import quantity, some_of
@@ -67,7 +69,11 @@ def model_list(models: Sequence[ListedModel]) -> Group:
 
 
 def inspection_document(
-    inspection: Inspection, pattern: str | None, with_statistics: bool, layers: list[LayerSummary] | None
+    inspection: Inspection,
+    pattern: str | None,
+    with_statistics: bool,
+    with_values: bool,
+    layers: list[LayerSummary] | None,
 ) -> dict[str, Any]:
     checkpoint = inspection.checkpoint
     history = checkpoint.loss_history
@@ -84,13 +90,18 @@ def inspection_document(
         "metadata": checkpoint.metadata,
         "backups": [entry.path for entry in inspection.history],
         "findings": list(map(finding_document, inspection.findings)),
-        "parts": [_part_document(checkpoint, part, pattern, with_statistics) for part in checkpoint.parts.values()],
+        "parts": [
+            _part_document(checkpoint, part, pattern, with_statistics, with_values)
+            for part in checkpoint.parts.values()
+        ],
         "omitted": list(map(asdict, checkpoint.omitted)),
     }
     return document if layers is None else document | {"layers": list(map(asdict, layers))}
 
 
-def _part_document(checkpoint: Checkpoint, part: Part, pattern: str | None, with_statistics: bool) -> dict[str, Any]:
+def _part_document(
+    checkpoint: Checkpoint, part: Part, pattern: str | None, with_statistics: bool, with_values: bool
+) -> dict[str, Any]:
     optimizer = {}
     if part.role == "optimizer":
         summary = optimizer_summary(checkpoint, part)
@@ -99,6 +110,7 @@ def _part_document(checkpoint: Checkpoint, part: Part, pattern: str | None, with
         {"key": key, "dtype": tensor.dtype.name, "shape": tensor.shape}
         | _role_document(part.roles.get(key))
         | ({"stats": asdict(statistics_of(tensor))} if with_statistics else {})
+        | ({"values": (excerpt := excerpt_of(tensor)) and excerpt.lists()} if with_values else {})
         for key, tensor in matching_tensors(part, pattern).items()
     ]
     return {"name": part.name, "role": part.role, **optimizer, "bytes": part.nbytes, "tensors": tensors}

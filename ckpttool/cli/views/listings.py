@@ -1,4 +1,4 @@
-"""The long listings of `ckpt inspect`: the tensors for `--tensors` and `--stats`, and the layers for `--graph`."""
+"""The long listings of `ckpt inspect`: tensors for `--tensors`, `--stats` and `--values`, and layers for `--graph`."""
 
 import re
 from collections import defaultdict
@@ -7,10 +7,12 @@ from itertools import groupby
 from typing import TypeAlias
 
 from ckpttool import limits
+from ckpttool.arithmetic.excerpt import excerpt_of
+from ckpttool.arithmetic.pairing import full_key
 from ckpttool.arithmetic.statistics import Statistics, statistics_of
 from ckpttool.checkpoint import Checkpoint, TensorRole
 from ckpttool.cli.terminal import format_shape, out, print_table, say, text
-from ckpttool.jobs.inspect import matching_tensors
+from ckpttool.jobs.selection import matching_tensors
 from ckpttool.models.graph import LayerSummary
 from ckpttool.tensor import Tensor
 
@@ -51,6 +53,15 @@ def print_tensors(checkpoint: Checkpoint, pattern: str | None, with_statistics: 
         example = next((key for part in checkpoint.parts.values() for key in part.tensors), "conv1/weight")
         out.print()
         say(f"No tensor matches {pattern}. Use * as a wildcard, or give a full name such as {example}.")
+
+
+def print_values(checkpoint: Checkpoint, pattern: str | None) -> None:
+    """Print the values of all tensors, or of those that match `pattern`, abridged as NumPy does."""
+    for part in checkpoint.parts.values():
+        for key, tensor in matching_tensors(part, pattern).items():
+            excerpt = excerpt_of(tensor)
+            out.print("", text(full_key(checkpoint, part, key), "bold"), sep="\n", soft_wrap=True)
+            out.print(excerpt.text(out.width) if excerpt else "It has too many axes to print.", soft_wrap=True)
 
 
 def print_layers(layers: Sequence[LayerSummary]) -> None:

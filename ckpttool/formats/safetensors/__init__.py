@@ -9,7 +9,7 @@ from ckpttool.formats.format import Format
 from ckpttool.formats.safetensors.header import data_bytes
 from ckpttool.formats.safetensors.index import index_bytes, is_index, read_index
 from ckpttool.formats.safetensors.reader import read_safetensors, read_shards
-from ckpttool.formats.safetensors.writer import split, write_safetensors
+from ckpttool.formats.safetensors.writer import require_metadata_keys, split, write_safetensors
 from ckpttool.formats.signatures import is_safetensors
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "read_index",
     "read_safetensors",
     "read_shards",
+    "require_metadata_keys",
     "split",
     "write_safetensors",
 ]

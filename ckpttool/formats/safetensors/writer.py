@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Container
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -73,6 +74,12 @@ def write_safetensors(checkpoint: Checkpoint, sink: Sink) -> None:
     """Write a checkpoint as a single file."""
     [whole] = split(checkpoint, None)
     whole.write(sink)
+
+
+def require_metadata_keys(keys: Container[str]) -> None:
+    """Raise an `InputError` if a user's metadata has the key of ckpt's own document."""
+    if header.DOCUMENT in keys:
+        raise InputError(f"The metadata key {header.DOCUMENT} holds ckpt's description of the file. Choose another.")
 
 
 def split(checkpoint: Checkpoint, shard_bytes: int | None) -> list[Shard]:
