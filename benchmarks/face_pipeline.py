@@ -25,6 +25,7 @@ FACES, SIDE, ROUNDS = 96, 512, 5
 # For each case: the kind of batches, the model's face type, the faceset's form, and whether the faces are labelled.
 CASES = {
     "folder, XSeg masks": ("faces", "wf", "folder", True),
+    "folder, XSeg masks, eyes_mouth_prio": ("faces with eyes and mouths", "wf", "folder", True),
     "folder, no masks": ("faces", "wf", "folder", False),
     "folder, cropped to f": ("faces", "f", "folder", True),
     "faceset.pak": ("faces", "wf", "faceset.pak", True),

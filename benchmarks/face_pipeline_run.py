@@ -5,6 +5,7 @@ The recipes and `Sampling` are imported through the modules that use them, which
 
 import sys
 import time
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -17,9 +18,11 @@ RESOLUTION, BATCH_SIZE, WARM_UP, BATCHES = 256, 8, 3, 16
 
 kind, face_type, path = sys.argv[1:]
 faceset, sampling = open_faceset(Path(path)), Sampling(0, BATCH_SIZE)
-if kind == "faces":  # SAEHD's default augmentation. A sample is one face, so a batch has those of src and of dst.
+if kind != "masks":  # SAEHD's default augmentation. A sample is one face, so a batch has those of src and of dst.
     src, dst = Augmentation(warp=True, flip=False), Augmentation(warp=True, flip=True)
     recipe = FaceRecipe(RESOLUTION, face_type, src, dst)
+    if kind == "faces" and hasattr(recipe, "uses_eyes_mouth"):  # 0.1.0 makes these masks for every model
+        recipe = replace(recipe, uses_eyes_mouth=False)
     source, samples = FaceBatches(faceset, faceset, recipe, sampling), 2 * BATCH_SIZE
 else:
     source, samples = MaskBatches([faceset], MaskRecipe(RESOLUTION, face_type, False), sampling), BATCH_SIZE

@@ -84,13 +84,15 @@ class Crop:
         matrix = None if face.face_type is face_type else crop_matrix(face.landmarks, face_type, resolution)
         return cls(resolution, matrix)
 
-    def picture(self, picture: Array) -> Array:
+    def apply_to_picture(self, picture: Array) -> Array:
+        """Crop a picture. Beyond its edges, its border is repeated."""
         return self._apply(picture, cv2.INTER_CUBIC, cv2.BORDER_REPLICATE)
 
-    def mask(self, mask: Array) -> Array:
+    def apply_to_mask(self, mask: Array) -> Array:
+        """Crop a mask. Beyond its edges, it is 0."""
         return self._apply(mask, cv2.INTER_LINEAR, cv2.BORDER_CONSTANT)
 
-    def sharp(self, values: Array) -> Array:
+    def apply_lanczos(self, values: Array) -> Array:
         """Crop with Lanczos interpolation, as XSeg's training does for both pictures and masks."""
         return self._apply(values, cv2.INTER_LANCZOS4, cv2.BORDER_CONSTANT)
 

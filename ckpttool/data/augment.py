@@ -1,8 +1,8 @@
 """Random augmentations of a picture: its geometry, its colours, and the flaws of real footage.
 
-Pictures are square, float32 and BGR. `Warp` and `Placement` are drawn once and then applied to both a picture and its
-masks. The functions change only pixel values. Face models use `shift_hsv`, and the rest teach XSeg to cope with poor
-footage.
+Pictures are square, float32 and BGR. The classes `Placement` and `Warp` move pixels. Each is drawn once for a sample,
+so that a picture and its masks move alike. The functions leave pixels in place and change their values: face models use
+`shift_hsv`, and the others teach XSeg to cope with poor footage.
 """
 
 import math
@@ -31,32 +31,6 @@ def disable_opencv_threads() -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class Warp:
-    """A smooth random distortion.
-
-    `columns` holds the x from which each output pixel is taken, and its transpose serves as the y.
-    """
-
-    columns: Array
-
-    @classmethod
-    def draw(cls, random: np.random.Generator, resolution: int) -> "Warp":
-        """Draw a warp by moving the inner nodes of a coarse grid and interpolating between them."""
-        cells = (2, 4, 8)[random.integers(3)]
-        cell = resolution // cells
-        nodes = np.empty((cells + 1, cells + 1))
-        nodes[:] = np.arange(cells + 1) * (resolution / cells)
-        nodes[1:-1, 1:-1] += _NODE_JITTER * cell * _truncated_normal(random, (2, cells - 1, cells - 1)).sum(axis=0)
-        # Resizing puts the nodes at the centres of cells, which leaves half a cell to cut from every edge.
-        field = cv2.resize(nodes, (resolution + cell, resolution + cell))
-        inner = slice(cell // 2, cell // 2 + resolution)
-        return cls(field[inner, inner].astype(np.float32))
-
-    def picture(self, picture: Array) -> Array:
-        return cv2.remap(picture, self.columns, cv2.transpose(self.columns), cv2.INTER_CUBIC)
-
-
-@dataclass(frozen=True, eq=False)
 class Placement:
     """A random rotation, zoom and shift, optionally followed by a horizontal flip."""
 
@@ -74,21 +48,54 @@ class Placement:
         max_degrees: float = 10,
         max_shift: float = 0.05,
     ) -> "Placement":
+        """Draw a placement that zooms in or out by up to 1 + `scale`. `max_shift` is a share of the side."""
         degrees = random.uniform(-max_degrees, max_degrees)
         zoom = random.uniform(1 / (1 + scale), 1 + scale)
         matrix: Array = cv2.getRotationMatrix2D((resolution / 2, resolution / 2), degrees, zoom)
         matrix[:, 2] += random.uniform(-max_shift, max_shift, 2) * resolution
         return cls(matrix, random.random() < _FLIP_CHANCE and flip)
 
-    def picture(self, picture: Array) -> Array:
-        return self._apply(picture, cv2.INTER_CUBIC, cv2.BORDER_REPLICATE)
+    def apply_to_picture(self, picture: Array, interpolation: int = cv2.INTER_CUBIC) -> Array:
+        """Move a picture. Where it does not cover the result, its border is repeated."""
+        return self._apply(picture, interpolation, cv2.BORDER_REPLICATE)
 
-    def mask(self, mask: Array, interpolation: int = cv2.INTER_LINEAR) -> Array:
-        return self._apply(mask, interpolation, cv2.BORDER_CONSTANT)
+    def apply_to_mask(self, mask: Array) -> Array:
+        """Move a mask. Where it does not cover the result, that is 0."""
+        return self._apply(mask, cv2.INTER_LINEAR, cv2.BORDER_CONSTANT)
 
     def _apply(self, values: Array, interpolation: int, border: int) -> Array:
-        moved = cv2.warpAffine(values, self.matrix, values.shape[:2], flags=interpolation, borderMode=border)
-        return cv2.flip(moved, 1) if self.flipped else moved
+        mirror = [[-1, 0, len(values) - 1], [0, 1, 0]]
+        matrix = mirror @ np.vstack([self.matrix, [0, 0, 1]]) if self.flipped else self.matrix
+        return cv2.warpAffine(values, matrix, values.shape[:2], flags=interpolation, borderMode=border)
+
+
+@dataclass(frozen=True, eq=False)
+class Warp:
+    """A smooth distortion. `x` and `y` give, for each pixel of the result, the place from which it is taken."""
+
+    x: Array
+    y: Array
+
+    @classmethod
+    def draw(cls, random: np.random.Generator, resolution: int) -> "Warp":
+        """Draw a warp by moving the inner nodes of a coarse grid and interpolating between them."""
+        cells = (2, 4, 8)[random.integers(3)]
+        cell = resolution // cells
+        nodes = np.empty((cells + 1, cells + 1), np.float32)
+        nodes[:] = np.arange(cells + 1) * (resolution / cells)
+        nodes[1:-1, 1:-1] += _NODE_JITTER * cell * _truncated_normal(random, (2, cells - 1, cells - 1)).sum(axis=0)
+        # Resizing puts the nodes at the centres of cells, which leaves half a cell to cut from every edge.
+        field = cv2.resize(nodes, (resolution + cell, resolution + cell))
+        inner = slice(cell // 2, cell // 2 + resolution)
+        return cls(field[inner, inner], cv2.transpose(field[inner, inner]))  # as in DeepFaceLab, y mirrors x
+
+    def then(self, placement: Placement) -> "Warp":
+        """Return one warp that does this one and then `placement`, so that a picture is resampled only once."""
+        return Warp(*(placement.apply_to_picture(places, cv2.INTER_LINEAR) for places in (self.x, self.y)))
+
+    def apply(self, values: Array) -> Array:
+        """Distort a picture or a mask."""
+        return cv2.remap(values, self.x, self.y, cv2.INTER_CUBIC)
 
 
 def _truncated_normal(random: np.random.Generator, shape: tuple[int, ...]) -> Array:

@@ -176,6 +176,7 @@ class FaceRecipe:
         one_faceset: Whether both sides are drawn from the same faces, as in pretraining.
         priorities: If set, the eyes_mouth masks are made as in DeepFaceLab-MVE, and these two flags say whether they
             cover the eyes and the mouth.
+        uses_eyes_mouth: Whether the model reads the eyes_mouth masks. If not, they are left at 0, which saves time.
     """
 
     resolution: int
@@ -184,6 +185,7 @@ class FaceRecipe:
     dst: Augmentation
     one_faceset: bool = False
     priorities: tuple[bool, bool] | None = None
+    uses_eyes_mouth: bool = True
 
 
 @dataclass(frozen=True)

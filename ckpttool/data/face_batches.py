@@ -47,6 +47,7 @@ class FaceBatches(BatchSource):
         self._resolution = recipe.resolution
         self._face_type = _FACE_TYPES[recipe.face_type]
         self._priorities = recipe.priorities
+        self._uses_eyes_mouth = recipe.uses_eyes_mouth
         self._sampling = sampling
         if self._face_type is FaceType.MVE_CUSTOM:
             _require_custom(src_faceset)
@@ -94,28 +95,28 @@ class FaceBatches(BatchSource):
         crop = Crop.of(face, face_type, self._resolution)
         placement = Placement.draw(random, self._resolution, scale=augmentation.scale, flip=augmentation.flip)
         with holding_files():  # the picture and the mask are in the same file
-            picture, mask = crop.picture(face.picture()), masks.face_mask(face)
+            picture, mask = crop.apply_to_picture(face.picture()), masks.face_mask(face)
 
-        out["mask"][..., 0] = placement.mask(crop.mask(mask))
-        out["eyes_mouth"][..., 0] = self._eyes_mouth(face, mask, crop, placement)
+        out["mask"][..., 0] = placement.apply_to_mask(crop.apply_to_mask(mask))
+        out["eyes_mouth"][..., 0] = self._eyes_mouth(face, mask, crop, placement) if self._uses_eyes_mouth else 0
 
         warped, target = self._recolored(picture, reference, augmentation.color_transfer, random)
         if augmentation.hsv_power:
             warped = shift_hsv(warped, augmentation.hsv_power, random)
+        placement.apply_to_picture(target).clip(0, 1, out=out["target"])
         if augmentation.warp:
-            warped = Warp.draw(random, self._resolution).picture(warped)
-        placement.picture(target).clip(0, 1, out=out["target"])
-        if warped is target:
+            Warp.draw(random, self._resolution).then(placement).apply(warped).clip(0, 1, out=out["warped"])
+        elif warped is target:
             out["warped"][:] = out["target"]
         else:
-            placement.picture(warped).clip(0, 1, out=out["warped"])
+            placement.apply_to_picture(warped).clip(0, 1, out=out["warped"])
 
     def _eyes_mouth(self, face: Face, visible: Array, crop: Crop, placement: Placement) -> Array:
         if self._priorities:
             eyes, mouth = self._priorities
-            levels = placement.mask(crop.mask(masks.priority_levels(face, visible)))
+            levels = placement.apply_to_mask(crop.apply_to_mask(masks.priority_levels(face, visible)))
             return masks.priority_mask(levels, eyes=eyes, mouth=mouth)
-        mask = placement.mask(crop.mask(masks.eyes_mouth_mask(face, visible)))
+        mask = placement.apply_to_mask(crop.apply_to_mask(masks.eyes_mouth_mask(face, visible)))
         mask /= mask.max() or 1
         return mask
 

@@ -60,7 +60,7 @@ class MaskBatches(BatchSource):
     def _pretraining_sample(self, index: int, random: np.random.Generator) -> Labelled:
         face = self._faces[index]
         warp, placement = draw_distortion(random, self._recipe.resolution)
-        picture = placement.picture(warp.picture(self._crop(face).picture(face.picture()))).clip(0, 1)
+        picture = warp.then(placement).apply(self._crop(face).apply_to_picture(face.picture())).clip(0, 1)
         return Labelled(picture, cv2.cvtColor(picture, cv2.COLOR_BGR2GRAY))
 
     def _training_sample(self, index: int, random: np.random.Generator) -> Labelled:
@@ -76,7 +76,7 @@ class MaskBatches(BatchSource):
         crop = self._crop(face)
         with holding_files():  # the picture and the applied mask are in the same file
             mask = masks.polygon_mask(face) if face.polygons else (masks.face_mask(face) >= 0.5).astype(np.float32)
-            return Labelled(crop.sharp(face.picture()), crop.sharp(mask))
+            return Labelled(crop.apply_lanczos(face.picture()), crop.apply_lanczos(mask))
 
     def _crop(self, face: Face) -> Crop:
         return Crop.of(face, FACE_TYPE_OPTIONS[self._recipe.face_type], self._recipe.resolution)
@@ -101,8 +101,8 @@ def _labelled_faces(faces: Sequence[Face], paths: str) -> list[Face]:
 def with_background(sample: Labelled, other: Labelled, random: np.random.Generator) -> Labelled:
     """Blend the background of `other`, rotated and recoloured, into the background of `sample`."""
     placement = Placement.draw(random, len(other.mask), scale=0.1, flip=True, max_degrees=180, max_shift=0.1)
-    outside = 1 - placement.mask(other.mask)
-    background = recolor(placement.picture(other.picture) * augment.per_channel(outside), random)
+    outside = 1 - placement.apply_to_mask(other.mask)
+    background = recolor(placement.apply_to_picture(other.picture) * augment.per_channel(outside), random)
     weight = augment.per_channel((1 - sample.mask) * outside * (1 - random.uniform(0.15, 1)))
     return Labelled(sample.picture + weight * (background - sample.picture), sample.mask)
 
@@ -114,8 +114,10 @@ def draw_distortion(random: np.random.Generator, resolution: int) -> tuple[Warp,
 def distorted(sample: Labelled, random: np.random.Generator) -> Labelled:
     """Warp and move both the picture and the mask, unlike a face model's target. The mask comes out as 0 and 1."""
     warp, placement = draw_distortion(random, len(sample.mask))
-    mask = placement.mask(warp.picture(sample.mask), cv2.INTER_CUBIC)
-    return Labelled(placement.picture(warp.picture(sample.picture)).clip(0, 1), (mask >= 0.5).astype(np.float32))
+    warp = warp.then(placement)
+    # Where the picture only repeats its border, the mask is 0.
+    mask = warp.apply(sample.mask) * placement.apply_to_mask(np.ones_like(sample.mask))
+    return Labelled(warp.apply(sample.picture).clip(0, 1), (mask >= 0.5).astype(np.float32))
 
 
 def degraded(sample: Labelled, random: np.random.Generator) -> Array:

@@ -121,6 +121,14 @@ def test_masks_move_with_their_picture(tmp_path):
     assert batch["mask_src"].std(axis=0).max() > 0.45
 
 
+def test_a_model_that_reads_no_eyes_and_mouth_masks_gets_the_same_batch_without_them():
+    recipe = FaceRecipe(64, "wf", EVERYTHING, PLAIN)
+    whole, lean = (
+        FaceBatches(SRC, DST, replace(recipe, uses_eyes_mouth=uses), Sampling(1, 4)).batch(0) for uses in (True, False)
+    )
+    np.testing.assert_equal(lean, {name: array * ("eyes" not in name) for name, array in whole.items()})
+
+
 def test_covered_eyes_and_mouth_give_an_empty_mask(tmp_path):
     faceset = open_faceset(folder_of(tmp_path, face_jpeg(xseg_mask=cv2.imencode(".png", GREY[..., 0] * 0)[1])))
     assert not batches(src=faceset).batch(0)["eyes_mouth_src"].any()

@@ -44,7 +44,7 @@ def test_picture_and_mask_are_warped_and_placed_alike():
     for seed in range(20):
         result = distorted(Labelled(WHITE * mask[..., None], mask), np.random.default_rng(seed))
         warp, placement = draw_distortion(np.random.default_rng(seed), SIDE)
-        expected = placement.picture(warp.picture(mask))
+        expected = warp.then(placement).apply(mask)
         np.testing.assert_allclose(result.picture[..., 0], expected.clip(0, 1), atol=1e-5)
         assert np.array_equal(result.mask[7:-7, 7:-7], expected[7:-7, 7:-7] >= 0.5)
         assert not np.array_equal(result.mask, mask)

@@ -125,5 +125,5 @@ def test_the_pretraining_target_is_the_grey_of_the_warped_input(monkeypatch):
     warp, placement = mask_batches.draw_distortion(np.random.default_rng(0), 128)
     monkeypatch.setattr(mask_batches, "draw_distortion", lambda random, resolution: (warp, placement))
     batch = batches(SRC, pretrain=True, resolution=128, in_order_from=0).batch(0)
-    assert np.array_equal(batch["input"][1], placement.picture(warp.picture(SRC.faces[1].picture())).clip(0, 1))
+    assert np.array_equal(batch["input"][1], warp.then(placement).apply(SRC.faces[1].picture()).clip(0, 1))
     np.testing.assert_allclose(batch["target"][..., 0], batch["input"] @ [0.114, 0.587, 0.299], atol=1e-6)

@@ -72,6 +72,11 @@ def test_lr_dropout_and_clipgrad_shape_the_step_of_every_optimizer(
         assert moved.size / weight.size == pytest.approx(moved_share, abs=4 * standard_error)
 
 
+@pytest.mark.parametrize("options", [{}, {"eyes_mouth_prio": True}, {"eyes_prio": False, "mouth_prio": True}])
+def test_eyes_and_mouth_masks_are_made_only_for_a_loss_that_reads_them(options):
+    assert build(Saehd, TINY | options).face_recipe().uses_eyes_mouth == bool(options)
+
+
 def test_colour_changes_are_for_src_only_and_pretraining_overrides_them():
     options = TINY | {"ct_mode": "lct", "random_hsv_power": 0.1}
     recipe = build(Saehd, options).face_recipe()

@@ -41,7 +41,7 @@ class Quick96(FaceSwapFamily):
 
     def face_recipe(self) -> FaceRecipe:
         augmentation = Augmentation(warp=True, flip=False, scale=0.05)
-        return FaceRecipe(_RESOLUTION, "f", augmentation, augmentation)
+        return FaceRecipe(_RESOLUTION, "f", augmentation, augmentation, uses_eyes_mouth=False)
 
     def batch_number(self, iteration: int) -> int:
         return iteration - iteration // _REPLAY_PERIOD

@@ -259,7 +259,20 @@ class Saehd(ConfigurableSwapFamily):
             hsv_power=o.random_hsv_power,
         )
         dst = Augmentation(o.random_warp, o.random_dst_flip, uniform_yaw=o.uniform_yaw)
-        return FaceRecipe(o.resolution, o.face_type, src, dst, one_faceset=o.pretrain, priorities=o.mve_priorities)
+        return FaceRecipe(
+            o.resolution,
+            o.face_type,
+            src,
+            dst,
+            one_faceset=o.pretrain,
+            priorities=o.mve_priorities,
+            uses_eyes_mouth=self._has_priority,
+        )
+
+    @property
+    def _has_priority(self) -> bool:
+        """Whether the loss gives extra weight to the eyes or the mouth."""
+        return any(self.options.mve_priorities or [self.options.eyes_mouth_prio])
 
     def restarted_parts(self, previous: Mapping[str, Any]) -> Collection[str] | None:
         """Restart when pretraining ends, with new inters. The encoder and the decoders are kept."""
@@ -318,9 +331,8 @@ class Saehd(ConfigurableSwapFamily):
 
         coarse, fine = dssim_windows(o.resolution)
         windows = [coarse] if o.resolution < 256 else [coarse, fine]
-        has_priority = any(o.mve_priorities or [o.eyes_mouth_prio])
-        src_loss = src.loss(src_image, src_mask, dssim_windows=windows, eyes_mouth_prio=has_priority)
-        dst_loss = dst.loss(dst_image, dst_mask, dssim_windows=windows, eyes_mouth_prio=has_priority)
+        src_loss = src.loss(src_image, src_mask, dssim_windows=windows, eyes_mouth_prio=self._has_priority)
+        dst_loss = dst.loss(dst_image, dst_mask, dssim_windows=windows, eyes_mouth_prio=self._has_priority)
         if o.face_style_power:
             # Only the decoder's picture branch learns from this term.
             swapped_face = decoder.image(ops.stop_gradient(codes.swap)) * ops.stop_gradient(decoder.mask(codes.swap))
