@@ -10,6 +10,7 @@
     status.py      asking an engine which devices it sees
     choice.py      which engine `auto` means
     current.py     the engine that is computing in this thread
+    allocator.py   how much freed main memory the C library keeps
     cpu_convolution.py    3 × 3 convolutions as matrix products, which both engines use on a CPU
     tensorflow/, torch/   one implementation of these each
 

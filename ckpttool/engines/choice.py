@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 
 from ckpttool.engines.cards import find_cards, is_wsl
+from ckpttool.engines.cluster import engine_of_cluster
 from ckpttool.engines.devices import DeviceRequest
 from ckpttool.engines.engine import Engine
 from ckpttool.engines.installing import how_to_install, suits_tensorflow
@@ -18,11 +19,7 @@ def requested_name(given: str | None, *, trains: bool = True) -> str:
     source, name = ("engine", given) if given else ("CKPT_ENGINE", os.environ.get("CKPT_ENGINE") or "auto")
     if (name := validate(source, name, choice("auto", *NAMES))) != "auto" or not trains:
         return name
-    if os.environ.get("TORCHELASTIC_RUN_ID"):  # torchrun sets this even for one worker
-        return "torch"
-    if os.environ.get("TF_CONFIG", "").strip() not in ("", "{}"):
-        return "tensorflow"
-    return "torch" if os.environ.get("WORLD_SIZE", "") not in ("", "1") else "auto"
+    return engine_of_cluster() or "auto"
 
 
 def choose_engine(given: str | None = None, devices: DeviceRequest | None = None) -> Engine:

@@ -31,6 +31,15 @@ class Cluster:
         return self.rank == 0
 
 
+def engine_of_cluster() -> str | None:
+    """Return the name of the engine whose variables describe a cluster, if any do. That engine then validates them."""
+    if os.environ.get("TORCHELASTIC_RUN_ID"):  # torchrun sets this even for one worker
+        return "torch"
+    if os.environ.get("TF_CONFIG", "").strip() not in ("", "{}"):
+        return "tensorflow"
+    return "torch" if os.environ.get("WORLD_SIZE", "") not in ("", "1") else None
+
+
 def tensorflow_cluster() -> Cluster:
     """Return the cluster in TF_CONFIG. Without one, this process is the only worker, and may not be torchrun's."""
     cluster = _from_tf_config()

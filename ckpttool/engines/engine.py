@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
@@ -163,10 +163,6 @@ class Engine(ABC):
 
         Otherwise NVIDIA's GPUs since the RTX 30 series round the factors in convolutions to TF32's 10-bit mantissa.
         """
-
-    def sparing_memory(self) -> AbstractContextManager[None]:
-        """Prefer less main memory to speed inside a block, in all threads. A save beside training on a CPU needs it."""
-        return nullcontext()
 
     @property
     def has_exact_matmul(self) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.data.batches import Batch, BatchSource
+from ckpttool.engines.allocator import sparing_memory
 from ckpttool.engines.placement import Placement
 from ckpttool.errors import InputError, WorkError
 from ckpttool.families.dfl.base import DflFamily
@@ -152,7 +153,7 @@ class LiveModel:
             model = FrozenModel(engine, self.model)
         until_saved = ExitStack()
         if self.placement.is_single_cpu:
-            until_saved.enter_context(engine.sparing_memory())
+            until_saved.enter_context(sparing_memory())
             # Here the frozen values share the variables' memory, so an update would copy all that is not yet saved.
             # The save has the time of a forward and a backward pass to get ahead, which a fast disk makes enough.
             self.trainer.before_update = model.wait_until_mostly_read

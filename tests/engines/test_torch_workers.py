@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 import torch
 
-from ckpttool import InputError, open_checkpoint, verify
+from ckpttool import InputError, open_checkpoint
 from ckpttool.engines import load_engine
 from ckpttool.engines.cluster import Cluster
 from ckpttool.engines.devices import Device, DeviceRequest
@@ -20,8 +20,8 @@ from tests.engines import table
 from tests.helpers import THOROUGH, exact
 from tests.paths import ROOT
 from tests.train import small
+from tests.train.worker_processes import PATIENCE, assert_killing_one_ends_the_other, wait_for
 
-PATIENCE = 300
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "CKPT_ENGINE": "torch"}
 TORCHRUN = {"WORLD_SIZE": "2", "RANK": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
 TF_CONFIG = json.dumps({"cluster": {"worker": ["127.0.0.1:1", "127.0.0.1:2"]}, "task": {"type": "worker", "index": 0}})
@@ -109,15 +109,6 @@ def pair(arguments):
     return started(arguments, shared | {"RANK": "0"}, shared | {"RANK": "1"})
 
 
-def wait_for(process, start):
-    lines = []
-    for line in process.stderr:
-        if line.startswith(start):
-            return
-        lines.append(line)
-    pytest.fail("".join(lines))
-
-
 def alone(folder, steps, options=None, **choices):
     return small.trained(folder, steps, options, engine="torch", **{"device": "cpu"} | choices)
 
@@ -195,14 +186,7 @@ def test_ctrl_c_in_torchrun_saves(tmp_path):
 def test_a_killed_worker_ends_the_others(tmp_path, victim):
     model = small.make(tmp_path, lr=0.002)
     with pair(command(model, "--save-every", 5)) as processes:
-        wait_for(processes[0], "Saved at")
-        processes[victim].kill()
-        _, error = processes[1 - victim].communicate(timeout=PATIENCE)
-    assert processes[1 - victim].returncode == 3, error
-    assert "A worker failed" in error
-    assert "Traceback" not in error
-    assert verify(model).ok
-    assert open_checkpoint(model).parts["opt"].step % 5 == 0
+        assert_killing_one_ends_the_other(processes, victim, model)
 
 
 def test_buckets_keep_the_order_and_one_dtype(monkeypatch):

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import pytest
 
-from ckpttool import InputError, open_checkpoint, verify
+from ckpttool import InputError, open_checkpoint
 from ckpttool.data.batches import Sampling
 from ckpttool.engines.placement import Cluster
 from ckpttool.families.registry import build, require_family
@@ -19,8 +19,8 @@ from ckpttool.train.batches import batch_source
 from tests.helpers import THOROUGH, TINY, placement_on
 from tests.paths import FACES, ROOT
 from tests.train import small
+from tests.train.worker_processes import PATIENCE, assert_killing_one_ends_the_other, wait_for
 
-PATIENCE = 300
 # Starting a worker takes seconds, so one pair of them does several jobs.
 JOBS = """
 import hashlib, json, sys
@@ -75,15 +75,6 @@ def workers(*arguments):
         yield processes
 
 
-def wait_for(process, start):
-    lines = []
-    for line in process.stderr:
-        if line.startswith(start):
-            return
-        lines.append(line)
-    pytest.fail("".join(lines))
-
-
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     """What the chief and the other worker report of JOBS."""
@@ -126,14 +117,7 @@ def test_a_signal_to_any_worker_saves_once_and_stops_all(tmp_path):
 def test_a_killed_worker_ends_the_others(tmp_path, victim):
     model = small.make(tmp_path)
     with workers("-m", "ckpttool", "resume-train", *small.flags(model), "--save-every", 5) as processes:
-        wait_for(processes[0], "Saved at")
-        processes[victim].kill()
-        _, error = processes[1 - victim].communicate(timeout=PATIENCE)
-    assert processes[1 - victim].returncode == 3, error
-    assert "A worker failed" in error
-    assert "Traceback" not in error
-    assert verify(model).ok
-    assert open_checkpoint(model).parts["opt"].step % 5 == 0
+        assert_killing_one_ends_the_other(processes, victim, model)
 
 
 @pytest.mark.parametrize("family", ["saehd", "xseg"])

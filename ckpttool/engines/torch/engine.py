@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from ckpttool.engines import allocator
 from ckpttool.engines.current import use_engine
 from ckpttool.engines.devices import Device, DeviceRequest
 from ckpttool.engines.engine import Engine, Value
 from ckpttool.engines.placement import Placement
-from ckpttool.engines.torch import allocator, devices, operations, updates
+from ckpttool.engines.torch import devices, operations, updates
 from ckpttool.engines.torch.placement import TorchPlacement
 from ckpttool.engines.torch.variables import (
     HOST,
@@ -73,8 +74,7 @@ class TorchEngine(Engine):
             return list(torch.autograd.grad(loss.sum(), leaves, allow_unused=True)), other
 
     def sparse_rows(self, gradient: Value) -> tuple[Value, Value] | None:
-        # The public `values` and `indices` would first need the repeated rows to be merged.
-        return (gradient._values(), gradient._indices()[0]) if getattr(gradient, "is_sparse", False) else None
+        return operations.listed_rows(gradient) if getattr(gradient, "is_sparse", False) else None
 
     def sparse_gradient(self, values: Value, rows: Value, like: Value) -> Value:
         return operations.sparse_tensor(values, rows, like.shape)
@@ -130,9 +130,6 @@ class TorchEngine(Engine):
 
     def on_host(self) -> AbstractContextManager[Any]:
         return scope_with(device=HOST)
-
-    def sparing_memory(self) -> AbstractContextManager[None]:
-        return allocator.sparing_memory()
 
     def to_host(self, value: Value) -> Value:
         return value.cpu()

@@ -166,6 +166,11 @@ def sparse_tensor(values: Tensor, rows: Tensor, shape: Sequence[int]) -> Tensor:
     return torch.sparse_coo_tensor(rows[None], values, tuple(shape), check_invariants=False)
 
 
+def listed_rows(sparse: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the `values` and `rows` of a `sparse_tensor`. The public methods would first merge repeated rows."""
+    return sparse._values(), sparse._indices()[0]
+
+
 def sum_into_rows(values: Value, rows: Value, count: int) -> Tensor:
     values = as_tensor(values)
     return values.new_zeros(count, *values.shape[1:]).index_add_(0, as_tensor(rows), values)

@@ -22,7 +22,7 @@ from ckpttool.engines.placement import Placement
 from ckpttool.engines.torch import compiling, failures
 from ckpttool.engines.torch.devices import claim_devices
 from ckpttool.engines.torch.fused_objectives import FusedObjective
-from ckpttool.engines.torch.operations import sparse_tensor
+from ckpttool.engines.torch.operations import listed_rows, sparse_tensor
 from ckpttool.engines.torch.transfers import Download, upload_batch
 from ckpttool.engines.torch.variables import HOST, Variable, current_scope, scope_with, to_device
 from ckpttool.engines.torch.workers import WorkerLostError, Workers
@@ -196,6 +196,6 @@ def _mean(values: Sequence[Tensor | None], device: torch.device) -> Tensor | Non
     if len(values) == 1 or not present:
         return next(moved, None)
     if all(value.is_sparse for value in present):
-        listed, rows = zip(*((each._values(), each._indices()[0]) for each in moved), strict=True)
+        listed, rows = zip(*map(listed_rows, moved), strict=True)
         return sparse_tensor(torch.cat(listed) / len(values), torch.cat(rows), present[0].shape)
     return reduce(torch.add, (each.to_dense() for each in moved)) / len(values)

@@ -17,7 +17,7 @@ from torch import Tensor, distributed
 
 from ckpttool.engines.cluster import Cluster
 from ckpttool.engines.placement import WORKER_TIMEOUT_SECONDS
-from ckpttool.engines.torch.operations import sparse_tensor
+from ckpttool.engines.torch.operations import listed_rows, sparse_tensor
 from ckpttool.engines.torch.variables import HOST, strides_for
 from ckpttool.errors import InputError, WorkError
 from ckpttool.seeding import derive
@@ -92,7 +92,7 @@ class Workers:
 
     def _sparse_mean(self, gradient: Tensor) -> Tensor:
         """List the rows of all workers. NCCL cannot reduce sparse tensors."""
-        values, rows = gradient._values(), gradient._indices()[0]
+        values, rows = listed_rows(gradient)
         counts = self.gather(np.array(len(rows))).tolist()
 
         def joined(own: Tensor) -> Tensor:

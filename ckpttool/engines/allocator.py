@@ -1,4 +1,7 @@
-"""Settings for the main memory that PyTorch takes on Linux. Unlike TensorFlow, it has no pool of its own on a CPU."""
+"""Settings for the main memory that training takes on Linux.
+
+PyTorch has no pool of its own on a CPU, so all its tensors come from glibc. TensorFlow pools only the large ones.
+"""
 
 import ctypes
 import os
