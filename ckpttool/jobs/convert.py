@@ -7,16 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from ckpttool.arithmetic.cast import Cast
+from ckpttool.arithmetic.pairing import full_key
 from ckpttool.checkpoint import Checkpoint, Omitted
 from ckpttool.errors import InputError, errors_about
 from ckpttool.formats.bounds import resolve_dtype
-from ckpttool.formats.safetensors import SAFETENSORS, require_metadata_keys
+from ckpttool.formats.leras import LERAS
+from ckpttool.formats.safetensors import SAFETENSORS, require_metadata_keys, with_shared_dropped
 from ckpttool.formats.source import holding_files, read_errors, real_path
 from ckpttool.jobs.opening import find_source, with_void_dtype
-from ckpttool.jobs.saving import adapt_to_format, describe_omitted
+from ckpttool.jobs.saving import adapt_to_format, counting_progress, describe_omitted, stored_tensors
 from ckpttool.jobs.selection import Selection
-from ckpttool.progress import OnProgress, with_progress
+from ckpttool.progress import OnProgress
 from ckpttool.store import AnyPath, Location, destination, open_writer, refuse_entry
+from ckpttool.text import some_of
 from ckpttool.verification.findings import structural_findings
 
 log = logging.getLogger(__name__)
@@ -29,7 +32,7 @@ class Conversion:
     Attributes:
         path: The file or folder. For shards, their index.
         format: The name of its format.
-        tensors: How many tensors were written.
+        tensors: How many tensors were written. One that is stored once for several names counts once.
         nbytes: The size of their data.
         largest_error: The largest absolute rounding error of the cast to `dtype`, or 0.
         largest_error_in: The name of the tensor with that error, if there was one.
@@ -68,6 +71,7 @@ def convert(
     exclude: str | Sequence[str] = (),
     rename_key: Mapping[str, str] | Sequence[tuple[str, str]] = (),
     metadata: Mapping[str, str] | None = None,
+    drop_shared: bool = False,
 ) -> Conversion:
     """Write a checkpoint to `target` in another format or dtype, atomically and without loading it into memory.
 
@@ -92,6 +96,8 @@ def convert(
         rename_key: Regular expressions and their replacements, as a dict or as pairs. They are applied to each key
             in order, as by `re.sub`, after the tensors have been chosen.
         metadata: Entries to set in the metadata of safetensors. An empty value removes its key.
+        drop_shared: Whether safetensors stores a tied tensor only once, as `safetensors.torch.load_model` expects.
+            By default each name has a copy, as `load_state_dict` expects. PyTorch's format always stores it once.
 
     Returns:
         What was written and what was left out.
@@ -109,6 +115,8 @@ def convert(
     location = destination(Path(target), checkpoint, to, max_shard_size)
     if metadata and location.format is not SAFETENSORS:
         raise InputError(f"{location.path}: only safetensors has metadata. Leave out --metadata.")
+    if drop_shared and location.format is LERAS:
+        raise InputError(f"{location.path}: DeepFaceLab's files cannot share a tensor. Leave out --drop-shared.")
     in_place = not _real_files(origin).isdisjoint(_real_files(location))
 
     # A single file is simply overwritten, as by `cp`. A folder may hold weeks of training, so its model is kept.
@@ -120,14 +128,16 @@ def convert(
         cast = Cast(resolve_dtype(dtype or "float32"))
         if dtype:
             checkpoint = cast.weights_of(checkpoint)
+        if location.format is SAFETENSORS:  # after the cast, which unties a weight from a tensor that is not cast
+            checkpoint = _with_shared(checkpoint, drop=drop_shared)
         checkpoint = adapt_to_format(checkpoint, location, keep_previews)
-        writer.save(with_progress(checkpoint, on_progress))
-    tensors = sum(len(part.tensors) for part in checkpoint.parts.values())
+        writer.save(counting_progress(checkpoint, location, on_progress))
+    stored = stored_tensors(checkpoint, location)
     return Conversion(
         location.path,
         location.format.name,
-        tensors,
-        checkpoint.nbytes,
+        len(stored),
+        sum(tensor.nbytes for tensor in stored),
         cast.largest_error,
         cast.largest_error_in,
         writer.kept,
@@ -162,6 +172,17 @@ def _real_files(location: Location) -> set[Path]:
     """Return a location's files with links resolved, to tell whether two locations overlap."""
     with read_errors(location.path):
         return {real_path(path) for path in location.files().values()} if location.prefix.folder.is_dir() else set()
+
+
+def _with_shared(checkpoint: Checkpoint, *, drop: bool) -> Checkpoint:
+    """Arrange for safetensors to store each tied tensor once, or else log that it stores copies."""
+    if drop:
+        return with_shared_dropped(checkpoint)
+    if copies := [
+        full_key(checkpoint, checkpoint.parts[part], key) for tie in checkpoint.ties for part, key in tie[1:]
+    ]:
+        log.warning("Tied tensors are stored as copies (%s). --drop-shared stores each once.", some_of(copies))
+    return checkpoint
 
 
 def _with_metadata(checkpoint: Checkpoint, changes: Mapping[str, str]) -> Checkpoint:

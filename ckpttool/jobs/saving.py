@@ -5,13 +5,15 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ckpttool.checkpoint import Checkpoint
+from ckpttool.checkpoint import Checkpoint, distinct
 from ckpttool.formats.leras import LERAS
 from ckpttool.formats.leras.weights import needs_widening
 from ckpttool.formats.registry import format_title
-from ckpttool.formats.safetensors import SAFETENSORS
-from ckpttool.progress import OnProgress, with_progress
+from ckpttool.formats.safetensors import SAFETENSORS, dropped_names
+from ckpttool.formats.safetensors.document import is_only_tensors
+from ckpttool.progress import OnProgress, ProgressCounter
 from ckpttool.store import AnyPath, Location, Writer, destination, open_writer, refuse_entry
+from ckpttool.tensor import Tensor
 from ckpttool.text import some_of
 
 log = logging.getLogger(__name__)
@@ -62,7 +64,20 @@ def save(
 ) -> None:
     """Save a result that was computed from the checkpoint at `origin`. A model must be free of NaN and infinity."""
     checkpoint = carried_over(checkpoint, origin, writer.location)
-    writer.save(with_progress(checkpoint, on_progress), preview, finite_only=checkpoint.family is not None)
+    counted = counting_progress(checkpoint, writer.location, on_progress)
+    writer.save(counted, preview, finite_only=checkpoint.family is not None)
+
+
+def stored_tensors(checkpoint: Checkpoint, location: Location) -> list[Tensor]:
+    """Return the tensors whose bytes a save writes. A tied tensor may be stored once for all its names."""
+    tensors = [tensor for part in checkpoint.parts.values() for tensor in part.tensors.values()]
+    return list(distinct(tensors)) if location.format.name == "pytorch" or dropped_names(checkpoint) else tensors
+
+
+def counting_progress(checkpoint: Checkpoint, location: Location, on_progress: OnProgress | None) -> Checkpoint:
+    """Wrap a checkpoint so that saving it reports progress."""
+    total = sum(tensor.nbytes for tensor in stored_tensors(checkpoint, location))
+    return ProgressCounter(on_progress, total).checkpoint(checkpoint)
 
 
 def adapt_to_format(checkpoint: Checkpoint, location: Location, keep_previews: bool) -> Checkpoint:
@@ -81,6 +96,8 @@ def adapt_to_format(checkpoint: Checkpoint, location: Location, keep_previews: b
         log.warning("DeepFaceLab cannot load %s, so those values are stored as float32.", dtype)
     if checkpoint.family and checkpoint.iteration == 0:
         log.warning("The iteration is stored as 1: at 0, DeepFaceLab would overwrite the model.")
+    if checkpoint.nesting is not None or not all(map(is_only_tensors, checkpoint.parts.values())):
+        log.warning("A weight file holds only named tensors, so the values around them are left out.")
     if checkpoint.metadata and checkpoint.family is None:
         log.warning(
             "A weight file has no place for the metadata (%s), which is left out.", ", ".join(checkpoint.metadata)

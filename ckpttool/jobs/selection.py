@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 
 from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.errors import InputError
+from ckpttool.nesting import ORDERED_DICT, Instance, bare
 from ckpttool.tensor import Tensor
 from ckpttool.text import some_of
 
@@ -51,15 +52,19 @@ class Selection:
             InputError: A part or a glob matches nothing, nothing is left, or the renaming is invalid.
         """
         parts = self._chosen_parts(checkpoint)
-        keys = self._renamed(self._chosen_keys(parts))
-        if keys == {name: {key: key for key in part.tensors} for name, part in checkpoint.parts.items()}:
-            return checkpoint
-        chosen = checkpoint.with_parts(_with_keys(checkpoint.parts[name], keys) for name in keys)
+        chosen = checkpoint.with_parts(parts)
+        if self.include or self.exclude or self.renames:
+            keys = self._renamed(self._chosen_keys(parts))
+            chosen = chosen.with_keys(lambda part, key: keys[part.name].get(key))
+        if self.renames:
+            chosen = chosen.with_parts(map(self._with_module_names, chosen.parts.values()))
+        if len(set(self.parts)) == 1:
+            chosen = replace(chosen, nesting=None)
         if checkpoint.family is None or _is_still_a_model(checkpoint, chosen):
             return chosen
         message = "These tensors are no longer a whole %s model, so its options and losses are left out."
         log.warning(message, checkpoint.family, extra={"once": True})
-        return Checkpoint(chosen.parts, iteration=chosen.iteration, metadata=chosen.metadata)
+        return Checkpoint(chosen.parts, metadata=chosen.metadata)
 
     def _chosen_parts(self, checkpoint: Checkpoint) -> list[Part]:
         for name in self.parts:
@@ -72,15 +77,14 @@ class Selection:
         return parts
 
     def _chosen_keys(self, parts: list[Part]) -> dict[str, list[str]]:
-        """Return the keys to keep, by part. A part that loses all its tensors is left out."""
+        """Return the keys to keep, by part."""
         if not (self.include or self.exclude):
             return {part.name: list(part.tensors) for part in parts}
         included, excluded = _matches(parts, "--include", self.include), _matches(parts, "--exclude", self.exclude)
         kept = (included or _matches(parts, "", ["*"])) - excluded
         if not kept:
             raise InputError("--exclude leaves no tensor. Give a narrower pattern.")
-        keys = {part.name: [key for key in part.tensors if (part.name, key) in kept] for part in parts}
-        return {name: own for name, own in keys.items() if own}
+        return {part.name: [key for key in part.tensors if (part.name, key) in kept] for part in parts}
 
     def _renamed(self, keys: dict[str, list[str]]) -> dict[str, dict[str, str]]:
         """Return each tensor's new key, by part and old key."""
@@ -101,6 +105,20 @@ class Selection:
         for own in renamed.values():
             _require_distinct(own)
         return renamed
+
+    def _with_module_names(self, part: Part) -> Part:
+        """Rename the modules in a `state_dict`'s `_metadata`, from which each learns the version of its own keys."""
+        nesting = part.nesting
+        if not (isinstance(nesting, Instance) and isinstance(old := bare(nesting.attributes.get("_metadata")), dict)):
+            return part
+        new = {}
+        for module, entry in old.items():  # a module follows its parent, so it replaces the wrapper that it was in
+            prefix = f"{module}." if module else ""
+            for pattern, replacement in self.renames:
+                prefix = re.sub(pattern, replacement, prefix)
+            new[prefix.removesuffix(".")] = entry
+        attributes = nesting.attributes | {"_metadata": Instance(ORDERED_DICT, new)}
+        return replace(part, nesting=replace(nesting, attributes=attributes))
 
 
 def _matches(parts: list[Part], flag: str, patterns: Sequence[str]) -> set[tuple[str, str]]:
@@ -126,18 +144,6 @@ def _require_distinct(new_keys: Mapping[str, str]) -> None:
                 f"--rename-key gives both {old_keys[new]} and {old} the key {new}. "
                 "Change the pattern, or leave one of them out with --exclude."
             )
-
-
-def _with_keys(part: Part, keys: Mapping[str, Mapping[str, str]]) -> Part:
-    """Return a part with only the tensors in `keys`, which gives their new keys by part and old key."""
-    own = keys[part.name]
-    owners = {old: new for each in keys.values() for old, new in each.items()} if part.roles else {}
-    roles = {
-        own[key]: replace(role, owner=owners.get(role.owner) if role.owner else None)
-        for key, role in part.roles.items()
-        if key in own
-    }
-    return replace(part, tensors={new: part.tensors[old] for old, new in own.items()}, roles=roles)
 
 
 def _is_still_a_model(whole: Checkpoint, chosen: Checkpoint) -> bool:

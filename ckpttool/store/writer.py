@@ -6,7 +6,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -240,7 +240,8 @@ class Writer:
                 )
             return chunk
 
-        return tensor.map(check) if tensor.is_float else tensor
+        # Beside a network and its optimizer, infinity is an ordinary value, such as the best loss before any is known.
+        return replace(tensor.map(check), tie=tensor.tie) if tensor.is_float and part.role != "other" else tensor
 
     @contextmanager
     def _exclusively(self) -> Iterator[None]:

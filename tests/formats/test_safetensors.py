@@ -102,7 +102,7 @@ def test_a_cut_file(converted, length):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "later ckpt"),
+        ({"version": 3}, "later ckpt"),
         *(({"iteration": value}, "metadata is damaged") for value in ("x", -1, 2**63)),
         ({"parts": []}, "does not list"),
         ({"digests": {"encoder/gone": "0"}}, "lacks encoder/gone"),

@@ -68,6 +68,7 @@ def _parse_metadata(_context: click.Context, _parameter: click.Parameter, pairs:
     callback=_parse_metadata,
     help="Set safetensors metadata. An empty value removes the key. Repeatable.",
 )
+@click.option("--drop-shared", is_flag=True, help="Store a tied tensor once, as safetensors' load_model expects.")
 @click.option(
     "--keep-previews", is_flag=True, help="Include the preview batch in safetensors. It holds training pictures."
 )

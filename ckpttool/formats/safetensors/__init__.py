@@ -1,6 +1,7 @@
 """A checkpoint as standard safetensors. docs/formats.md gives the layout.
 
 `SAFETENSORS` reads and writes one file. The store's `Shards` uses the other names for Hugging Face's sharded form.
+`header` is the layout of a file and `index` that of shards. `document`, with `values` and `ties`, is ckpt's metadata.
 """
 
 from functools import partial
@@ -9,12 +10,14 @@ from ckpttool.formats.format import Format
 from ckpttool.formats.safetensors.header import data_bytes
 from ckpttool.formats.safetensors.index import index_bytes, is_index, read_index
 from ckpttool.formats.safetensors.reader import read_safetensors, read_shards
+from ckpttool.formats.safetensors.ties import dropped_names, with_shared_dropped
 from ckpttool.formats.safetensors.writer import require_metadata_keys, split, write_safetensors
 from ckpttool.formats.signatures import is_safetensors
 
 __all__ = [
     "SAFETENSORS",
     "data_bytes",
+    "dropped_names",
     "index_bytes",
     "is_index",
     "read_index",
@@ -22,6 +25,7 @@ __all__ = [
     "read_shards",
     "require_metadata_keys",
     "split",
+    "with_shared_dropped",
     "write_safetensors",
 ]
 

@@ -20,8 +20,6 @@ from ckpttool.formats.bounds import load_json, require_at_most, require_shape, r
 from ckpttool.formats.source import Source
 from ckpttool.tensor import Array, DType, Shape, Tensor
 
-VERSION = 1
-"""The version of the document."""
 METADATA = "__metadata__"
 DOCUMENT = "ckpt"
 """The metadata key of the document."""

@@ -6,15 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ckpttool import limits
-from ckpttool.checkpoint import Checkpoint, Part, Table, TensorRole
-from ckpttool.errors import DamageCode, DamageError, InputError
-from ckpttool.formats.bounds import MALFORMED, load_json, require_at_most, require_name, require_state, require_table
-from ckpttool.formats.safetensors import header, values
+from ckpttool.checkpoint import Checkpoint, Part
+from ckpttool.errors import DamageCode, DamageError
+from ckpttool.formats.bounds import MALFORMED, load_json, require_at_most, require_state
+from ckpttool.formats.safetensors import header
+from ckpttool.formats.safetensors.document import described, require_version
 from ckpttool.formats.safetensors.header import Entry, read_header
 from ckpttool.formats.safetensors.index import Index
+from ckpttool.formats.safetensors.ties import restore_ties, ties_in_metadata
 from ckpttool.formats.signatures import is_pickle, is_safetensors, unrecognised
 from ckpttool.formats.source import Source
 from ckpttool.tensor import Tensor
@@ -70,10 +70,11 @@ def _build_checkpoint(
         return Checkpoint({name: Part(name, tensors, path=path)}, metadata=metadata)
 
     if not _is_document(metadata.get(header.DOCUMENT, "")):
-        return lone_part({key: entry.tensor() for key, entry in entries.items()})
+        tensors = {key: entry.tensor() for key, entry in entries.items()}
+        restore_ties(ties_in_metadata(tensors, metadata), tensors, metadata, {})
+        return lone_part(tensors)
     document = load_json(metadata.pop(header.DOCUMENT).encode())
-    if document["version"] > header.VERSION:
-        raise InputError(f"{path}: it has format version {document['version']}, from a later ckpt. Upgrade ckpt.")
+    require_version(path, document)
     if document.get(header.ADDED_FORMAT) and metadata.get(header.FORMAT) == header.DEFAULT_FORMAT:
         del metadata[header.FORMAT]
     digests = document["digests"]
@@ -84,6 +85,7 @@ def _build_checkpoint(
         raise DamageError(
             path, DamageCode.MISSING_TENSOR, f"it lacks {some_of(missing)}, which its ckpt metadata lists"
         )
+    restore_ties(document.get("ties", ()), tensors, metadata, digests)
     return replace(_from_document(path, document, tensors), metadata=metadata)
 
 
@@ -105,62 +107,16 @@ def _metadata_errors(path: Path) -> Iterator[None]:
 
 
 def _from_document(path: Path, document: Any, tensors: dict[str, Tensor]) -> Checkpoint:
-    decoder = values.Decoder({name: tensor for name, tensor in tensors.items() if name.startswith(header.OWN)})
-
-    def decoded(field: str) -> Any:
-        return decoder.decode(document[field], document["types"].get(field))
-
-    def typed(field: str, kind: type) -> Any:
-        value = document[field]
-        if value is not None and (type(value) is not kind or (isinstance(value, int) and not 0 <= value < 2**63)):
-            raise ValueError(f"{field} is {value!r}")
-        return value
-
-    return Checkpoint(
-        parts=_parts(path, document, tensors),
-        name=typed("name", str),
-        family=typed("family", str),
-        iteration=typed("iteration", int),
-        seed=typed("seed", int),
-        options=dict(**decoded("options")),
-        loss_history=_loss_history(tensors),
-        previews=decoded("previews"),
-        extras={**decoded("extras")},
-    )
-
-
-def _parts(path: Path, document: Any, tensors: dict[str, Tensor]) -> dict[str, Part]:
     """Distribute the tensors to the parts that the document lists. Every tensor must belong to exactly one."""
     entries = document["parts"]
     is_flat = document["family"] is None and (len(entries) == 1 or all("roles" in entry for entry in entries))
-    unclaimed = {name: tensor for name, tensor in tensors.items() if not name.startswith(header.OWN)}
-    parts = {}
-    for entry in entries:
-        name, role = entry["name"], entry["role"]
-        if not isinstance(name, str) or name in parts or role not in ("weights", "optimizer"):
-            raise ValueError(f"part {name!r} appears twice, or has the role {role!r}")
-        require_name(name)
-        own = {key: unclaimed.pop(header.tensor_name(name, key, has_one_namespace=is_flat)) for key in entry["keys"]}
-        roles = {key: _role(each) for key, each in entry.get("roles", {}).items()}
-        parts[name] = Part(name, own, role, path=path, roles=roles)
+    arrays = {name: tensor for name, tensor in tensors.items() if name.startswith(header.OWN)}
+    unclaimed = {name: tensor for name, tensor in tensors.items() if name not in arrays}
+
+    def claim(part: str, key: str) -> Tensor:
+        return unclaimed.pop(header.tensor_name(part, key, has_one_namespace=is_flat))
+
+    checkpoint = described(path, document, arrays, claim)
     if unclaimed:
         raise ValueError(f"it does not list {some_of(list(unclaimed))}")
-    return parts
-
-
-def _role(fields: dict[str, Any]) -> TensorRole:
-    return TensorRole(**{field: str(value) for field, value in fields.items()})  # type: ignore[arg-type]
-
-
-def _loss_history(tensors: dict[str, Tensor]) -> Table:
-    if header.LOSS_HISTORY not in tensors:
-        return Table()
-    history = tensors[header.LOSS_HISTORY]
-    rows, columns = history.shape
-    require_table(rows, columns)
-    widths = tensors.get(header.LOSS_WIDTHS)
-    if widths and (widths.dtype, widths.shape) != (np.dtype(np.uint8), (rows,)):
-        raise ValueError("the lengths of the loss history's rows do not fit it")
-    if not history.is_float and history.dtype.kind not in "iu":
-        raise ValueError(f"the loss history is {history.dtype}")
-    return Table(history.astype(np.dtype(np.float64)).read(), widths.read() if widths and rows else None)
+    return checkpoint

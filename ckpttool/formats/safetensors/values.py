@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from ckpttool import limits
-from ckpttool.formats.bounds import KeyCheck, Quota, plain_dtype, require_shape
+from ckpttool.formats.bounds import KeyCheck, Quota, plain_dtype, require_name, require_shape
+from ckpttool.nesting import Instance, Reference, substitute
 from ckpttool.tensor import Array, Tensor
 
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set}
@@ -22,10 +23,16 @@ def encode(value: Any, name: str, tensors: dict[str, Tensor]) -> tuple[Any, Any]
         case Tensor() | np.ndarray():
             tensor = value if isinstance(value, Tensor) else Tensor.of(value)
             if tensor.dtype.kind in "SU":  # safetensors holds no text
-                hint = {"text": tensor.dtype.str, "shape": tensor.shape}
+                hint: dict[str, Any] = {"text": tensor.dtype.str, "shape": tensor.shape}
                 return _encode_as(hint, tensor.read().ravel().tolist(), name, tensors)
             tensors[name] = tensor
             return name, "tensor"
+        case Reference():
+            return [value.part, value.key], "reference"
+        case Instance():
+            attributes = {"attributes": encode(value.attributes, f"{name}/attributes", tensors)}
+            hint = {"instance": value.type} | (attributes if value.attributes else {})
+            return _encode_as(hint, value.value, name, tensors)
         case np.generic():
             return _encode_as({"scalar": value.dtype.str}, value.item(), name, tensors)
         case float() if not math.isfinite(value):
@@ -61,7 +68,15 @@ class Decoder:
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         self.tensors = tensors
         self.text = Quota(limits.OPTION_VALUES + limits.EXTRA_VALUES, "bytes in arrays of text")
-        self.key = KeyCheck()
+        self.check_key = KeyCheck()
+        self.is_in_nesting = False
+
+    def decode_nesting(self, plain: Any, hint: Any) -> Any:
+        """Decode as `decode` does, and allow the references and instances that only a nesting may hold."""
+        self.is_in_nesting = True
+        nesting = self.decode(plain, hint)
+        self.is_in_nesting = False
+        return nesting
 
     def decode(self, plain: Any, hint: Any) -> Any:
         """Return the value for a JSON form and its hint."""
@@ -73,7 +88,13 @@ class Decoder:
             case "float":
                 return float(plain)
             case "complex":
-                return np.complex128(complex(plain))
+                return complex(plain) if self.is_in_nesting else np.complex128(complex(plain))
+            case "reference" if self.is_in_nesting and all(isinstance(name, str | None) for name in plain):
+                return Reference(*plain)
+            case {"instance": str(name)} if self.is_in_nesting:
+                require_name(name)
+                attributes = self.decode(*hint["attributes"]) if "attributes" in hint else {}
+                return Instance(name, self.decode(plain, hint.get("of")), dict(**_without_references(attributes)))
             case "bytes":
                 return bytes.fromhex(plain)
             case {"scalar": dtype}:
@@ -82,13 +103,16 @@ class Decoder:
                 require_shape(shape)
                 return Tensor.of(self._array(self.decode(plain, hint.get("of")), dtype).reshape(shape))
             case {"pairs": True}:
-                return {self.key(key): item for key, item in self.decode(plain, hint.get("of"))}
+                return {self._key(key): item for key, item in self.decode(plain, hint.get("of"))}
             case {"dict": hints}:
                 return {key: self.decode(item, hints.get(key)) for key, item in plain.items()}
             case {"sequence": kind, "items": hints}:
                 items = (self.decode(*pair) for pair in zip(plain, hints, strict=True))
-                return _SEQUENCES[kind](map(self.key, items) if kind == "set" else items)
+                return _SEQUENCES[kind](map(self._key, items) if kind == "set" else items)
         raise ValueError(f"unknown type hint {hint!r}")
+
+    def _key(self, key: Any) -> Any:
+        return self.check_key(_without_references(key))
 
     def _array(self, items: list[Any], code: str) -> Array:
         dtype = plain_dtype(code)
@@ -98,3 +122,13 @@ class Decoder:
             raise ValueError(f"a {dtype} holds something else")
         with np.errstate(over="ignore"):
             return np.array(items, dtype)
+
+
+def _without_references(value: Any) -> Any:
+    """Return a key or an instance's attributes unchanged, or raise ValueError if a reference is among them."""
+
+    def refuse(_reference: Reference) -> None:
+        raise ValueError("a key or an attribute refers to a tensor")
+
+    substitute(value, refuse)
+    return value

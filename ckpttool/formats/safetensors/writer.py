@@ -11,10 +11,12 @@ from typing import Any
 import xxhash
 
 from ckpttool import limits
-from ckpttool.checkpoint import Checkpoint, Part
+from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import InputError
 from ckpttool.formats.bounds import require_json, require_state, require_tensor_names, too_large_to_write
-from ckpttool.formats.safetensors import header, values
+from ckpttool.formats.safetensors import header
+from ckpttool.formats.safetensors.document import FIRST_VERSION, VERSION, describe
+from ckpttool.formats.safetensors.ties import dropped_names, tied_names
 from ckpttool.formats.source import Sink
 from ckpttool.tensor import Tensor, raw_bytes
 
@@ -91,16 +93,21 @@ def split(checkpoint: Checkpoint, shard_bytes: int | None) -> list[Shard]:
     tensors = _named_tensors(checkpoint)
     try:
         require_state(checkpoint)
-        document = _document(checkpoint, tensors)
-        require_tensor_names(tensors)
+        document, arrays = describe(checkpoint)
+        require_tensor_names(tensors := tensors | arrays)
     except ValueError as error:
         raise too_large_to_write(error) from error
+    if ties := tied_names(checkpoint):
+        document["ties"] = ties
+    for name in dropped_names(checkpoint):
+        del tensors[name]
+        document["version"] = VERSION
     *groups, last = _groups(tensors, shard_bytes or math.inf)
     count = len(groups) + 1
     if count > limits.SHARDS:
         raise InputError(f"That would make more than {limits.SHARDS:,} shards. Choose a larger --max-shard-size.")
     shards = [
-        Shard(group, checkpoint.metadata, {"version": header.VERSION, "shard": [number, count]}, [], {})
+        Shard(group, checkpoint.metadata, {"version": FIRST_VERSION, "shard": [number, count]}, [], {})
         for number, group in enumerate(groups, 1)
     ]
     place = {"shard": [count, count]} if shards else {}
@@ -120,7 +127,7 @@ def _groups(tensors: dict[str, Tensor], max_bytes: float) -> list[dict[str, Tens
 
 
 def _named_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """Return the parts' tensors and the loss history, by the names under which they are stored."""
+    """Return the parts' tensors by the names under which they are stored."""
     tensors: dict[str, Tensor] = {}
     is_flat = checkpoint.has_one_namespace
     for part in checkpoint.parts.values():
@@ -131,38 +138,7 @@ def _named_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
             tensors[name] = tensor
     for text in filter(_SURROGATE.search, chain(tensors, *checkpoint.metadata.items())):
         raise _cannot_write(f"{text!r} is not valid Unicode")
-    history = checkpoint.loss_history
-    if len(history):
-        tensors[header.LOSS_HISTORY] = Tensor.of(history.values)
-    if history.widths is not None:
-        tensors[header.LOSS_WIDTHS] = Tensor.of(history.widths)
     return tensors
-
-
-def _document(checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> dict[str, Any]:
-    """Build the document without its digests. Arrays in the options, previews and extras are added to `tensors`."""
-    free_form = {
-        field: values.encode(getattr(checkpoint, field), header.OWN + field, tensors)
-        for field in ("options", "previews", "extras")
-    }
-    return {
-        "version": header.VERSION,
-        "name": checkpoint.name,
-        "family": checkpoint.family,
-        "iteration": checkpoint.iteration,
-        "seed": checkpoint.seed,
-        **{field: plain for field, (plain, _) in free_form.items()},
-        "types": {field: hint for field, (_, hint) in free_form.items() if hint},
-        "parts": list(map(_part_entry, checkpoint.parts.values())),
-    }
-
-
-def _part_entry(part: Part) -> dict[str, Any]:
-    roles = {
-        key: {field: value for field, value in vars(role).items() if value is not None}
-        for key, role in part.roles.items()
-    }
-    return {"name": part.name, "role": part.role, "keys": list(part.tensors)} | ({"roles": roles} if roles else {})
 
 
 def _entries(tensors: dict[str, Tensor]) -> dict[str, Any]:
@@ -192,4 +168,4 @@ def _json(value: Any) -> str:
 
 
 def _cannot_write(reason: str) -> InputError:
-    return InputError(f"This checkpoint cannot be written as safetensors: {reason}. Keep it in the leras format.")
+    return InputError(f"This checkpoint cannot be written as safetensors: {reason}. Choose another format.")
