@@ -19,6 +19,7 @@ from .jobs.devices import check_device as check_device
 from .jobs.devices import devices as devices
 from .jobs.diff import diff as diff
 from .jobs.edit import edit as edit
+from .jobs.export import export as export
 from .jobs.init import init as init
 from .jobs.inspect import inspect as inspect
 from .jobs.log import history as history

@@ -45,6 +45,9 @@ NPY_HEADER_BYTES = 10_000  # NumPy's own bound
 # TensorFlow
 PROTOBUF_FIELDS = 1_000_000
 
+# ONNX
+ONNX_BYTES = 2**31 - 1  # Protobuf's own bound
+
 # Faces
 # For each this many bytes of pictures, a faceset.pak gets another PICKLE_STEPS and PICKLE_TEXT_BYTES.
 PAK_BYTES_PER_ALLOWANCE = 32_000_000

@@ -17,11 +17,13 @@ class Cast:
 
     Attributes:
         dtype: The type to cast to.
+        wider: The types that the error for an overflow suggests.
         largest_error: The largest absolute rounding error among the values read so far.
         largest_error_in: The name of the tensor with that error.
     """
 
     dtype: DType
+    wider: str = "bfloat16 or float32"
     largest_error: float = 0.0
     largest_error_in: str | None = None
 
@@ -49,7 +51,7 @@ class Cast:
             peak = float(np.abs(chunk[np.isfinite(chunk)]).max())
             raise InputError(
                 f"{f'{path}: ' if path else ''}{name} holds {peak:g}, which overflows {self.dtype}. "
-                "Choose a wider type, such as bfloat16 or float32."
+                f"Choose a wider type, such as {self.wider}."
             )
         if error > self.largest_error:
             self.largest_error, self.largest_error_in = error, name

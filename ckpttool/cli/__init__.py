@@ -39,6 +39,9 @@ _SECTIONS = {
         "average": "Average the weights of several models.",
         "report": "Write an HTML report on a model.",
     },
+    "Using a model": {
+        "export": "Write a .dfm for DeepFaceLive, or ONNX.",
+    },
 }
 _SUMMARIES = {name: summary for section in _SECTIONS.values() for name, summary in section.items()}
 

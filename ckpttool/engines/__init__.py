@@ -13,6 +13,7 @@
     allocator.py   how much freed main memory the C library keeps
     cpu_convolution.py    3 × 3 convolutions as matrix products, which both engines use on a CPU
     tensorflow/, torch/   one implementation of these each
+    recording/     a third engine, which computes nothing and records an ONNX graph, for `ckpt export`
 
 Importing this package imports neither library. That takes seconds, and most commands need neither.
 """

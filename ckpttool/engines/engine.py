@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
+import numpy as np
+
 from ckpttool.engines.devices import Device, DeviceRequest
 from ckpttool.errors import InputError
 from ckpttool.tensor import Array, Shape
@@ -18,6 +20,17 @@ Value: TypeAlias = Any
 
 Variable: TypeAlias = Any
 """An engine's mutable storage for one weight. Only its engine looks inside."""
+
+
+def as_array(given: Any, dtype: Any) -> Array:
+    """Return a new array for `ops.constant`. Without a `dtype`, Python's numbers get 32 bits, as in TensorFlow."""
+    values = np.array(given, dtype)
+    if dtype is None and not hasattr(given, "dtype"):
+        if values.dtype.kind == "f":
+            return values.astype(np.float32)
+        if values.dtype.kind == "i" and np.array_equal(values, values.astype(np.int32)):
+            return values.astype(np.int32)
+    return values
 
 
 class TensorFlowOnlyError(InputError):
@@ -40,12 +53,14 @@ class Engine(ABC):
         operations: A module with a function for each primitive operation of `nn.ops`, under the same name.
         has_narrow_activations: Whether `with_narrow_activations` in `nn.modes` takes effect. On TensorFlow it does
             not, so that a run there gives the same bits as in release 0.1.0.
+        joins_batches: Whether `ops.apply_jointly` joins its batches. If not, a result depends on its own batch alone.
     """
 
     name: ClassVar[str]
     title: ClassVar[str]
     operations: ModuleType
     has_narrow_activations: ClassVar[bool] = False
+    joins_batches: ClassVar[bool] = True
 
     # Variables
 
@@ -122,13 +137,20 @@ class Engine(ABC):
         A size that is None stands for any size.
         """
 
-    @abstractmethod
     def flatten(self, nest: Any) -> list[Any]:
         """Return the leaves of nested lists, tuples and dicts. A dict's are in the order of its sorted keys."""
+        if isinstance(nest, Mapping):
+            nest = [nest[key] for key in sorted(nest)]
+        return [leaf for each in nest for leaf in self.flatten(each)] if isinstance(nest, list | tuple) else [nest]
 
-    @abstractmethod
     def map_nest(self, function: Callable[[Any], Any], nest: Any) -> Any:
         """Return nested lists, tuples and dicts with `function` applied to each leaf."""
+        if isinstance(nest, Mapping):
+            return {key: self.map_nest(function, each) for key, each in nest.items()}
+        if not isinstance(nest, list | tuple):
+            return function(nest)
+        items = (self.map_nest(function, each) for each in nest)
+        return getattr(nest, "_make", type(nest))(items)  # `_make` builds a named tuple
 
     # Devices
 

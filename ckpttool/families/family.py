@@ -51,6 +51,23 @@ class Phase:
     frozen: Collection[str] = ()
 
 
+@dataclass(frozen=True)
+class OnnxInterface:
+    """What `ckpt export` records of a model.
+
+    Attributes:
+        inputs: The shape of each input by name, in order. None stands for the batch size.
+        compute: A function from the inputs to the outputs by name, in order.
+        opset: The version of ONNX's operators: 12 or 13.
+        architecture: The name of the model's architecture, for the file's metadata.
+    """
+
+    inputs: Mapping[str, tuple[int | None, ...]]
+    compute: Callable[[Inputs], Mapping[str, Value]]
+    opset: int = 13
+    architecture: str | None = None
+
+
 class Family(ABC):
     """The base class for a kind of model. An instance is one model: its networks, optimizers and training phases.
 
@@ -189,7 +206,7 @@ class Family(ABC):
     # Hooks that a user's family may override.
 
     def predict(self, inputs: Inputs) -> dict[str, Value]:
-        """Run the model without training it. `ckpt inspect --graph` also traces this method.
+        """Run the model without training it. `ckpt export` records this method, and `inspect --graph` traces it.
 
         Args:
             inputs: A batch, with the keys of `self.inputs`.
@@ -297,6 +314,10 @@ class Family(ABC):
     def face_recipe(self) -> FaceRecipe | MaskRecipe | None:
         """Return how to make batches from aligned faces, or None if the model does not train on faces."""
         return None
+
+    def onnx_interface(self) -> OnnxInterface:
+        """Return what `ckpt export` records. By default, `predict` for a batch of any size."""
+        return OnnxInterface({name: (None, *shape) for name, shape in self.inputs.items()}, self.predict)
 
     @classmethod
     def check_model_name(cls, name: str) -> None:

@@ -5,5 +5,6 @@
 - `slots.py`: finding, resetting and carrying over the optimizer slots of a network
 - `surgery.py`: replacing, swapping and reinitializing parts
 - `graph.py`: listing a model's layers with their output shapes
+- `recording.py`: recording a model as an ONNX graph
 - `portability.py`: finding out whether a user's model is written for TensorFlow alone
 """

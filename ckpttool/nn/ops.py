@@ -1,4 +1,4 @@
-"""The operations from which layers, losses and update rules are written. They run on either engine.
+"""The operations from which layers, losses and update rules are written. They run on any engine.
 
 An operation takes `Value`s of the current engine, or NumPy arrays, and its floating-point operands share one dtype.
 Images have the shape `(N, H, W, C)`. docs/layers.md lists the operators and the indexing that values also have.
@@ -384,6 +384,8 @@ def rms_normalize(x: Value, epsilon: float = 1e-6) -> Value:
 
 def apply_jointly(function: Callable[[Value], Value], *batches: Value) -> list[Value]:
     """Return `function(batch)` for each of several batches of equal size. They go through one call, which is faster."""
+    if not current_engine().joins_batches:
+        return list(map(function, batches))
     return split(function(concat(batches, 0)), len(batches))
 
 

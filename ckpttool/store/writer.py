@@ -303,11 +303,11 @@ class Writer:
         return draft_copy(source, owner=self.location).commit("snapshot", progress, label=label)
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes | Content) -> None:
     """Write a file that is not a checkpoint, such as a report. A link at `path` is replaced, not followed."""
     draft = path.with_name(f".ckpt-{secrets.token_hex(4)}.tmp")
     try:
-        write_durably(draft, content_of(data))
+        write_durably(draft, content_of(data) if isinstance(data, bytes) else data)
         disk.replace(draft, path)
     except OSError as error:
         raise _unwritable(path, error) from error

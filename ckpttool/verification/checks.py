@@ -61,8 +61,13 @@ def findings_of(location: Location, on_progress: OnProgress | None = None) -> li
 
 
 @holding_files()
-def check_checkpoint(location: Location, on_progress: OnProgress | None = None) -> CheckResult:
-    """Read a checkpoint in full, each tensor once, and return all that is wrong with it. Damage is never raised."""
+def check_checkpoint(
+    location: Location, on_progress: OnProgress | None = None, *, reads_optimizers: bool = True
+) -> CheckResult:
+    """Read a checkpoint in full, each tensor once, and return all that is wrong with it. Damage is never raised.
+
+    Without `reads_optimizers`, only the structure of the optimizers is checked, and `scans` lacks them.
+    """
     stored, summary, info, findings, temporaries = read_consistently(location.prefix, lambda: _read_structure(location))
     checkpoint = stored.checkpoint
     # Once DeepFaceLab has trained the model further, the digests describe an earlier state.
@@ -77,8 +82,9 @@ def check_checkpoint(location: Location, on_progress: OnProgress | None = None) 
             if finding.part not in stored.damage and not (is_export and _is_missing_optimizer(finding))
         ]
     findings += _missing_by_digests(location, checkpoint, recorded, {finding.part for finding in findings})
-    scans = scan_parts(checkpoint, on_progress)
-    for name, part in checkpoint.parts.items():
+    scanned = {name: part for name, part in checkpoint.parts.items() if reads_optimizers or part.role == "weights"}
+    scans = scan_parts(replace(checkpoint, parts=scanned), on_progress)
+    for name, part in scanned.items():
         findings += _tensor_findings(part, part.path or location.part_path(name), scans[name], recorded.get(name, {}))
     findings += _extra_array_findings([checkpoint.options, checkpoint.previews, checkpoint.extras])
     findings += _loss_findings(checkpoint, location.state_path)

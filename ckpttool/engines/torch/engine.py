@@ -102,19 +102,6 @@ class TorchEngine(Engine):
         trials: Any = zip(*map(shapes_for, _TRIAL_SIZES), strict=True)
         return [tuple(a if a == b else None for a, b in zip(*pair, strict=True)) for pair in trials]  # type: ignore[misc]
 
-    def flatten(self, nest: Any) -> list[Any]:
-        if isinstance(nest, Mapping):
-            nest = [nest[key] for key in sorted(nest)]
-        return [leaf for each in nest for leaf in self.flatten(each)] if isinstance(nest, list | tuple) else [nest]
-
-    def map_nest(self, function: Callable[[Any], Any], nest: Any) -> Any:
-        if isinstance(nest, Mapping):
-            return {key: self.map_nest(function, each) for key, each in nest.items()}
-        if not isinstance(nest, list | tuple):
-            return function(nest)
-        items = (self.map_nest(function, each) for each in nest)
-        return getattr(nest, "_make", type(nest))(items)  # `_make` builds a named tuple
-
     @property
     def version(self) -> str:
         return str(torch.__version__)

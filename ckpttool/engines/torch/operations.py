@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from ckpttool import seeding
 from ckpttool.engines import cpu_convolution
-from ckpttool.engines.engine import Value
+from ckpttool.engines.engine import Value, as_array
 from ckpttool.engines.torch import winograd
 from ckpttool.engines.torch.variables import HOST, current_scope, from_array, to_array, to_device, upload
 from ckpttool.tensor import Array, Shape
@@ -29,13 +29,7 @@ def as_tensor(x: Value) -> Tensor:
 
 
 def constant(array: Any, dtype: Any) -> Tensor:
-    values = np.array(array, None if dtype is None else _dtype_name(dtype))
-    if dtype is None and not hasattr(array, "dtype"):  # Python's numbers get 32 bits, as in TensorFlow
-        if values.dtype.kind == "f":
-            values = values.astype(np.float32)
-        elif values.dtype.kind == "i" and np.array_equal(values, values.astype(np.int32)):
-            values = values.astype(np.int32)
-    tensor = from_array(values)
+    tensor = from_array(as_array(array, None if dtype is None else _dtype_name(dtype)))
     return upload(tensor, _device_for(tensor.dtype))
 
 

@@ -27,7 +27,7 @@ from ckpttool.families.dfl.options import (
     lr_dropout_mode,
     optimizer_settings,
 )
-from ckpttool.families.family import Inputs, Objective
+from ckpttool.families.family import Inputs, Objective, OnnxInterface
 from ckpttool.families.training_options import BATCH_SIZE
 from ckpttool.formats.leras.inherited_options import inherited_options
 from ckpttool.nn import Dense, Module, Randomness, losses, ops
@@ -143,12 +143,16 @@ class Amp(ConfigurableSwapFamily):
             optimizer = self.add_optimizer("GAN_opt", self.discriminator, rule=rule, **settings)
             self.add_phase(optimizer, self._discriminator_objective)
 
-    def predict(self, inputs: Inputs, random: Randomness | None = None) -> dict[str, Value]:
+    def predict(self, inputs: Inputs, random: Randomness | None = None, morph_value: Value = None) -> dict[str, Value]:
         o = self.options
         src, dst = self._codes(inputs, random or Randomness(0, 0))
-        swapped = int(np.float32(o.inter_dims) * np.float32(o.morph_value))
-        morph = ops.concat([self.inter_src(self.encoder(inputs["warped_dst"]))[..., :swapped], dst[..., swapped:]], -1)
+        share = ops.constant([o.morph_value], "float32") if morph_value is None else morph_value
+        is_swapped = ops.constant(np.arange(1, o.inter_dims + 1), "float32") <= o.inter_dims * share
+        morph = ops.where(is_swapped, self.inter_src(self.encoder(inputs["warped_dst"])), dst)
         return named_outputs(*map(self.decoder, (src, dst, morph)))
+
+    def onnx_interface(self) -> OnnxInterface:
+        return self._dfm_interface(None, morph_value=(1,))
 
     def face_recipe(self) -> FaceRecipe:
         o = self.options

@@ -9,7 +9,7 @@ from ckpttool.engines import Value
 from ckpttool.families.dfl.base import DflFamily
 from ckpttool.families.dfl.options import GAN_SCOPE, SwapOptions
 from ckpttool.families.dfl.previews import swap_sheet
-from ckpttool.families.family import Inputs
+from ckpttool.families.family import Inputs, OnnxInterface
 from ckpttool.nn import losses, ops
 from ckpttool.nn.ops import gaussian_blur
 from ckpttool.optim.keys import parse_slot_key
@@ -18,6 +18,12 @@ from ckpttool.tensor import Shape
 # The axes of the total variation. DeepFaceLab uses array axes 1 and 2 whatever the layout. On a GPU, where nearly all
 # real models were trained, those are the channels and the rows. On a CPU they are the rows and the columns.
 TV_AXES = {"channels": (3, 1), "spatial": (1, 2)}
+# The outputs of a .dfm, each with its name in `named_outputs`. DeepFaceLive takes them by position.
+_DFM_OUTPUTS = {
+    "out_face_mask:0": "dst_dst_mask",
+    "out_celeb_face:0": "src_dst",
+    "out_celeb_face_mask:0": "src_dst_mask",
+}
 
 
 class FaceSwapFamily(DflFamily):
@@ -27,6 +33,17 @@ class FaceSwapFamily(DflFamily):
 
     def preview(self, inputs: Inputs) -> Value:
         return swap_sheet(inputs, self.predict(unwarped(inputs)))
+
+    def _dfm_interface(self, architecture: str | None, **arguments: Shape) -> OnnxInterface:
+        """Return the inputs and outputs of a .dfm, with further inputs that `predict` takes as these `arguments`."""
+
+        def swap(inputs: Inputs) -> dict[str, Value]:
+            faces = dict.fromkeys(("warped_src", "warped_dst"), inputs["in_face:0"])
+            predicted = self.predict(faces, **{name: inputs[f"{name}:0"] for name in arguments})
+            return {name: predicted[output] for name, output in _DFM_OUTPUTS.items()}
+
+        further = {f"{name}:0": shape for name, shape in arguments.items()}
+        return OnnxInterface({"in_face:0": (None, *self.inputs["warped_dst"]), **further}, swap, 12, architecture)
 
 
 class ConfigurableSwapFamily(FaceSwapFamily):

@@ -14,7 +14,7 @@ from ckpttool.families.dfl.face_swap import (
 )
 from ckpttool.families.dfl.saehd import Df, SaehdOptions
 from ckpttool.families.dfl.upgrade import has_key
-from ckpttool.families.family import Inputs, Objective
+from ckpttool.families.family import Inputs, Objective, OnnxInterface
 from ckpttool.nn import Randomness
 from ckpttool.nn.ops import gaussian_blur
 
@@ -38,6 +38,9 @@ class Quick96(FaceSwapFamily):
 
     def predict(self, inputs: Inputs) -> dict[str, Value]:
         return self.generator.predict(inputs)
+
+    def onnx_interface(self) -> OnnxInterface:
+        return self._dfm_interface(self.generator.options.archi)
 
     def face_recipe(self) -> FaceRecipe:
         augmentation = Augmentation(warp=True, flip=False, scale=0.05)

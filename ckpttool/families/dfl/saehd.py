@@ -29,7 +29,7 @@ from ckpttool.families.dfl.options import (
     optimizer_settings,
 )
 from ckpttool.families.dfl.upgrade import has_key, unsupported_layout
-from ckpttool.families.family import Inputs, Objective
+from ckpttool.families.family import Inputs, Objective, OnnxInterface
 from ckpttool.families.training_options import BATCH_SIZE
 from ckpttool.nn import Module, Randomness, losses, ops
 from ckpttool.nn.ops import apply_jointly
@@ -248,6 +248,9 @@ class Saehd(ConfigurableSwapFamily):
 
     def predict(self, inputs: Inputs) -> dict[str, Value]:
         return self.generator.predict(inputs)
+
+    def onnx_interface(self) -> OnnxInterface:
+        return self._dfm_interface(self.options.archi)
 
     def face_recipe(self) -> FaceRecipe:
         o = self.options

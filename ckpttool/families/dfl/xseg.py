@@ -14,7 +14,7 @@ from ckpttool.families.dfl.face_swap import (
 from ckpttool.families.dfl.options import FACE_TYPE, DflOptions
 from ckpttool.families.dfl.previews import mask_sheet
 from ckpttool.families.dfl.upgrade import has_key, unsupported_layout
-from ckpttool.families.family import Inputs, Objective
+from ckpttool.families.family import Inputs, Objective, OnnxInterface
 from ckpttool.nn import TLU, BlurPool, Conv2D, Conv2DTranspose, Dense, FRNorm2D, Module, Randomness, losses, ops
 from ckpttool.options import Option, boolean
 
@@ -100,6 +100,12 @@ class XSeg(DflFamily):
 
     def preview(self, inputs: Inputs) -> Value:
         return mask_sheet(inputs["input"], inputs["target"], self.predict(inputs)["mask"])
+
+    def onnx_interface(self) -> OnnxInterface:
+        def segment(inputs: Inputs) -> dict[str, Value]:
+            return {"out_mask:0": self.predict({"input": inputs["in_face:0"]})["mask"]}
+
+        return OnnxInterface({"in_face:0": (None, *self.inputs["input"])}, segment)
 
     def face_recipe(self) -> MaskRecipe:
         return MaskRecipe(_RESOLUTION, self.options.face_type, self.options.pretrain)

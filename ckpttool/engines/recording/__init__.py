@@ -1,0 +1,7 @@
+"""The engine that `ckpt export` uses. It computes nothing, and records each operation as a node of an ONNX graph.
+
+graph.py       `Node`, which is this engine's value, and `BatchSize`, the one size that a graph leaves free
+operations.py  the operations of `nn.ops`, as ONNX operators
+engine.py      the `Engine`
+writer.py      from the nodes to the bytes of an ONNX file
+"""
