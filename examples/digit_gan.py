@@ -63,6 +63,10 @@ class DigitGan(ckpt.GanFamily):
         loss = ops.softplus(-self.discriminator(self.draw(inputs["image"].shape[0], random)))
         return ckpt.Objective(loss, {"g": loss})
 
+    def predict(self, inputs: ckpt.Inputs) -> dict[str, nn.Value]:
+        """Return as many generated digits as there are images."""
+        return {"digit": self.draw(inputs["image"].shape[0], nn.Randomness(0, 0))}
+
     def preview(self, inputs: ckpt.Inputs) -> nn.Value:
         """Return a grid of 8 × 8 generated digits. The noise is fixed, so that previews can be compared."""
         digits = ops.pad(self.draw(64, nn.Randomness(0, 0)), [[0, 0], [1, 1], [1, 1], [0, 0]])

@@ -45,6 +45,9 @@ class Digits(ckpt.Family):
         loss = ops.cross_entropy(self.net(noisy, training=True), inputs["label"])
         return ckpt.Objective(loss, {"cross_entropy": loss})
 
+    def predict(self, inputs: ckpt.Inputs) -> dict[str, nn.Value]:
+        return {"probabilities": ops.softmax(self.net(inputs["image"]))}
+
 
 def write_data() -> None:
     from sklearn.datasets import load_digits

@@ -94,6 +94,11 @@ def with_page():
     Path("page.html").write_text("old")
 
 
+def with_export():
+    counter.start(FILE)
+    Path("m.onnx").write_text("old")
+
+
 def sharded():
     saved(FOLDER, 1)
     convert(FOLDER, FILE, max_shard_size=12)
@@ -171,6 +176,7 @@ if THOROUGH:
         "resume-train": Case(f"resume-train {FILE} {' '.join(counter.FLAGS)} --steps 1", FILE, A_COUNTER),
         "edit a folder": Case(f"edit {FOLDER} --iteration 9", FOLDER, A_FOLDER),
     }
-# `Proof` does not fit these two, as one changes two model names and the other no model: see test_rename_and_report.py.
+# `Proof` does not fit these, as one changes two model names and the others no model: see test_rename_and_report.py.
 RENAME = Case(f"edit {FOLDER} --rename b", FOLDER, with_history)
 REPORT = Case(f"report {FILE} --output page.html --force", "page.html", with_page)
+EXPORT = Case(f"export {FILE} m.onnx --family {counter.FAMILY} --force", "m.onnx", with_export)

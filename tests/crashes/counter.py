@@ -30,6 +30,9 @@ class Counter(ckpt.Family):
         total = sum(count(inputs["x"]) for count in self.counts)
         return ckpt.Objective(-total, {"loss": 1 + 0 * total})
 
+    def predict(self, inputs):
+        return {"count": self.counts[0](inputs["x"])}
+
 
 def start(path):
     """Create a fresh model and its data in the current folder."""

@@ -4,7 +4,7 @@ import pytest
 
 from ckpttool.cli import main
 from ckpttool.jobs.snapshot import snapshot
-from tests.crashes.commands import CASES, REPORT
+from tests.crashes.commands import CASES, EXPORT, REPORT
 from tests.crashes.proof import Proof
 from tests.crashes.trial import FAULTS
 from tests.helpers import THOROUGH, tree
@@ -22,7 +22,7 @@ def test_a_kill_power_cut_or_fault_at_any_step_leaves_the_old_state_or_the_new(t
 
 
 def test_every_command_is_in_the_proof_or_only_reads():
-    proven = {name.split()[0] for name in (*CASES, REPORT.command)}
+    proven = {name.split()[0] for name in (*CASES, REPORT.command, EXPORT.command)}
     assert set(main.list_commands(None)) - OTHERS - READERS.keys() == proven
 
 

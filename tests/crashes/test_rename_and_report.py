@@ -1,6 +1,6 @@
-"""The crash proofs of the two commands that `Proof` does not fit."""
+"""The crash proofs of the commands that `Proof` does not fit."""
 
-from tests.crashes.commands import REPORT
+from tests.crashes.commands import EXPORT, REPORT
 from tests.crashes.renamed import prove_rename
 from tests.crashes.trial import ERRORS, Trial
 from tests.helpers import THOROUGH
@@ -19,3 +19,11 @@ def test_a_stopped_report_leaves_the_old_page_or_a_whole_new_one(tmp_path):
         page = files[REPORT.writes]
         assert page.rstrip().endswith(b"</html>") or (page == b"old" and image not in lasting)
         assert files == before | {REPORT.writes: page}
+
+
+def test_a_stopped_export_leaves_the_old_file_or_the_whole_new_one(tmp_path):
+    trial = Trial(EXPORT, tmp_path)
+    before, after = ({path: data for path, data, _ in trial.moments[at].after_kill()} for at in (0, -1))
+    assert after == before | {EXPORT.writes: after[EXPORT.writes]} != before
+    for image in trial.crashes(ERRORS):
+        assert {path: data for path, data, _ in image if not path.startswith(".ckpt-")} in (before, after)

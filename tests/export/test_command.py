@@ -185,6 +185,22 @@ def test_an_own_family_exports_its_predict_with_the_inputs_that_it_uses(own):
         np.testing.assert_allclose(found, ops.to_numpy(value), atol=1e-6, strict=True)
 
 
+def test_the_example_classifier(on_torch):
+    ckpttool.init("digits:Digits", "digits", seed=1)
+    done, images = ckpttool.export("digits", "m.onnx", family="digits:Digits"), np.resize(IMAGES, (3, 8, 8, 1))
+    expected = ckpttool.load_model("digits", family="digits:Digits").predict({"image": ops.constant(images)})
+    [found] = run(session_of(done.path.read_bytes()), images)
+    np.testing.assert_allclose(found, ops.to_numpy(expected["probabilities"]), atol=1e-6, strict=True)
+
+
+def test_the_example_gan_draws_new_digits_in_each_run():
+    ckpttool.init("digit_gan:DigitGan", "gan", seed=1)
+    session = session_of(ckpttool.export("gan", "m.onnx", family="digit_gan:DigitGan").path.read_bytes())
+    [first], [second] = (run(session, np.zeros((3, 8, 8, 1), "f4")) for _ in range(2))
+    assert first.shape == (3, 8, 8, 1)
+    assert len({digit.tobytes() for digit in (*first, *second)}) == 6
+
+
 def test_a_predict_that_takes_the_averaged_weights_exports_those(own):
     np.savez("data.npz", image=IMAGES, gain=GAINS, label=np.zeros(5))
     ckpttool.Session("own", family="first:Own", data="data.npz", options={"lr": 0.1}).train(steps=2)
