@@ -17,6 +17,7 @@ BENCHMARKS = {
     "snapshot": ("snapshot",),
     "verify": ("verify",),
     "editing": ("editing",),
+    "export": ("export",),
     "many_tensors": ("many_tensors",),
     "faceset": ("faceset",),
     "face_pipeline": ("face_pipeline",),
