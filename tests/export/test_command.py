@@ -118,7 +118,7 @@ sys.path.insert(0, {str(ROOT)!r})
 from ckpttool.cli import main
 assert not main(["export", {str(model)!r}, "m.dfm"], standalone_mode=False)
 assert not main(["export", "own", "m.onnx", "--family", "first:Own"], standalone_mode=False)
-assert not {{"tensorflow", "torch", "cv2"}} & sys.modules.keys()
+assert not {{"tensorflow", "torch", "cv2", "onnx"}} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
 

@@ -1,18 +1,42 @@
-"""Writing recorded nodes as an ONNX file, with one weight in memory at a time."""
+"""Writing the nodes that the recording engine made as an ONNX file, with one weight in memory at a time.
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+The `onnx` package is not used: it would hold three copies of the weights, and takes as long to import as a model of
+the default size takes to write.
+"""
+
+import itertools
+import struct
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
 
 from ckpttool import __version__
 from ckpttool.engines.recording.graph import BatchSize, Node, UnrecordableError, constant
-from ckpttool.tensor import Tensor, raw_bytes
+from ckpttool.tensor import DType, Tensor, raw_bytes
+
+Encoded: TypeAlias = tuple[bytes | Tensor, ...]
+"""A Protobuf message: its bytes in pieces, of which the tensors are not read yet."""
 
 _IR_VERSION = 7  # the oldest that has the opsets 12 and 13
+# The numbers of the fields, from onnx.proto.
+_MESSAGES = {
+    "Model": {"ir_version": 1, "producer_name": 2, "producer_version": 3, "graph": 7, "opset": 8, "metadata": 14},
+    "Opset": {"version": 2},
+    "Metadata": {"key": 1, "value": 2},
+    "Graph": {"node": 1, "name": 2, "initializer": 5, "input": 11, "output": 12},
+    "Node": {"input": 1, "output": 2, "name": 3, "op_type": 4, "attribute": 5},
+    "Attribute": {"name": 1, "f": 2, "i": 3, "s": 4, "t": 5, "ints": 8, "type": 20},
+    "Tensor": {"dims": 1, "data_type": 2, "name": 8, "raw_data": 9},
+    "ValueInfo": {"name": 1, "type": 2},
+    "Type": {"tensor_type": 1},
+    "TensorType": {"elem_type": 1, "shape": 2},
+    "Shape": {"dim": 1},
+    "Dimension": {"dim_value": 1, "dim_param": 2},
+}
+_VARINT, _LENGTH_DELIMITED, _FIXED32 = 0, 2, 5
+_CODES = {"float32": 1, "uint8": 2, "int8": 3, "int32": 6, "int64": 7, "bool": 9, "float16": 10, "float64": 11}
 
 
 @dataclass(frozen=True)
@@ -22,12 +46,12 @@ class OnnxFile:
     Attributes:
         inputs: The nodes of the inputs that the outputs depend on, by name.
         outputs: The nodes of the outputs, by name.
-        pieces: The file from start to end: framing, and the tensors whose bytes lie in between.
+        pieces: The file from start to end.
     """
 
     inputs: dict[str, Node]
     outputs: dict[str, Node]
-    pieces: list[bytes | Tensor]
+    pieces: Encoded
 
     @property
     def nbytes(self) -> int:
@@ -67,25 +91,24 @@ def onnx_file(
         raise UnrecordableError(f"has both an input and an output named {min(shared)!r}", "Rename the output.")
 
     names = _names(nodes.values(), needed | results)
-    graph = helper.make_graph(
-        [each for node in nodes.values() if node.inputs for each in _operators(node, names, opset)],
-        title,
-        [_declaration(*each) for each in needed.items()],
-        [_declaration(*each) for each in results.items()],
+    graph = _encode(
+        "Graph",
+        name=title,
+        input=[_declaration(*each) for each in needed.items()],
+        output=[_declaration(*each) for each in results.items()],
+        node=[each for node in nodes.values() if node.inputs for each in _operators(node, names, opset)],
+        initializer=[_tensor(node.tensor, names[digest]) for digest, node in nodes.items() if node.tensor],
     )
-    model = onnx.ModelProto(ir_version=_IR_VERSION, producer_name="ckpt", producer_version=__version__)
-    model.opset_import.append(helper.make_opsetid("", opset))
-    helper.set_model_props(model, dict(metadata))
-
-    # The library serializes only whole messages, which would take three copies of the weights. Protobuf lets a
-    # message's fields come in any order, so those that hold the weights are appended by hand.
-    content: list[bytes | Tensor] = [graph.SerializeToString()]
-    for node in nodes.values():
-        if node.tensor:
-            header = onnx.TensorProto(name=names[node.digest], dims=node.shape, data_type=_type(node))
-            data = _field(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, [node.tensor])
-            content += _field(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, [header.SerializeToString(), *data])
-    return OnnxFile(needed, results, [model.SerializeToString(), *_field(onnx.ModelProto.GRAPH_FIELD_NUMBER, content)])
+    model = _encode(
+        "Model",
+        ir_version=_IR_VERSION,
+        producer_name="ckpt",
+        producer_version=__version__,
+        opset=_encode("Opset", version=opset),
+        metadata=[_encode("Metadata", key=key, value=value) for key, value in metadata.items()],
+        graph=graph,
+    )
+    return OnnxFile(needed, results, model)
 
 
 def declared_shape(node: Node) -> list[int | str]:
@@ -117,39 +140,71 @@ def _names(nodes: Iterable[Node], given: Mapping[str, Node]) -> dict[int, str]:
     return names
 
 
-def _operators(node: Node, names: Mapping[int, str], opset: int) -> Iterator[onnx.NodeProto]:
+def _operators(node: Node, names: Mapping[int, str], opset: int) -> Iterator[Encoded]:
     """Yield the operator that computes a node, after any that only it needs."""
     name, inputs = names[node.digest], [names[each.digest] for each in node.inputs]
-    attributes = {
-        key: numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
-        for key, value in node.attributes.items()
-    }
-    attributes["name"] = name
+    attributes = {key: value for key, value in node.attributes.items() if key != "name"}
     if node.kind == "Cast":
-        attributes["to"] = _type(node)
+        attributes["to"] = _type_code(node.dtype)
     if node.kind == "ReduceSum" and opset >= 13:  # the one operator in use that differs between the two opsets
         inputs.append(f"{name}/axes")
-        yield helper.make_node("Constant", [], inputs[-1:], value_ints=attributes.pop("axes"))
+        axes = _attribute("value", np.array(attributes.pop("axes"), np.int64))
+        yield _encode("Node", output=inputs[-1], op_type="Constant", attribute=axes)
     outputs = [f"{name}/values", name] if node.kind == "TopK" else [name]  # its node stands for the positions
-    yield helper.make_node(node.kind, inputs, outputs, **attributes)
+    encoded = [_attribute(*each) for each in attributes.items()]
+    yield _encode("Node", input=inputs, output=outputs, name=name, op_type=node.kind, attribute=encoded)
 
 
-def _type(node: Node) -> int:
-    return helper.np_dtype_to_tensor_dtype(node.dtype)
+def _attribute(name: str, value: Any) -> Encoded:
+    match value:
+        case float():
+            return _encode("Attribute", name=name, type=1, f=value)
+        case int() | np.integer():
+            return _encode("Attribute", name=name, type=2, i=value)
+        case str():
+            return _encode("Attribute", name=name, type=3, s=value)
+        case np.ndarray():
+            return _encode("Attribute", name=name, type=4, t=_tensor(Tensor.of(value), name))
+    return _encode("Attribute", name=name, type=7, ints=list(value))
 
 
-def _declaration(name: str, node: Node) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, _type(node), declared_shape(node))
+def _tensor(tensor: Tensor, name: str) -> Encoded:
+    return _encode("Tensor", dims=list(tensor.shape), data_type=_type_code(tensor.dtype), name=name, raw_data=(tensor,))
 
 
-def _field(number: int, pieces: Sequence[bytes | Tensor]) -> list[bytes | Tensor]:
-    """Return the pieces as a length-delimited field of a Protobuf message. `number` is below 16."""
-    head, length = bytearray([number << 3 | 2]), _length(pieces)
-    while length > 0x7F:
-        head.append(length & 0x7F | 0x80)
-        length >>= 7
-    return [bytes([*head, length]), *pieces]
+def _declaration(name: str, node: Node) -> Encoded:
+    sides = [
+        _encode("Dimension", dim_param=side) if isinstance(side, str) else _encode("Dimension", dim_value=side)
+        for side in declared_shape(node)
+    ]
+    tensor_type = _encode("TensorType", elem_type=_type_code(node.dtype), shape=_encode("Shape", dim=sides))
+    return _encode("ValueInfo", name=name, type=_encode("Type", tensor_type=tensor_type))
 
 
-def _length(pieces: Sequence[bytes | Tensor]) -> int:
+def _type_code(dtype: DType) -> int:
+    return _CODES[dtype.name]
+
+
+def _encode(message: str, /, **fields: Any) -> Encoded:
+    """Encode a message. A field's value is a number, a string, `Encoded`, or a list of those if the field repeats."""
+    pieces: list[Any] = []
+    for field, values in fields.items():
+        tag = _MESSAGES[message][field] << 3
+        for value in values if isinstance(values, list) else [values]:
+            if isinstance(value, str | tuple):
+                content = (value.encode(),) if isinstance(value, str) else value
+                pieces += _varint(tag | _LENGTH_DELIMITED) + _varint(_length(content)), *content
+            elif isinstance(value, float):
+                pieces.append(_varint(tag | _FIXED32) + struct.pack("<f", value))
+            else:
+                pieces.append(_varint(tag | _VARINT) + _varint(int(value) % 2**64))
+    runs = itertools.groupby(pieces, type)
+    return tuple(piece for kind, run in runs for piece in ([b"".join(run)] if kind is bytes else run))
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
+
+
+def _length(pieces: Encoded) -> int:
     return sum(piece.nbytes if isinstance(piece, Tensor) else len(piece) for piece in pieces)
