@@ -87,6 +87,8 @@ def export(
             progress.add(len(chunk))
 
     write_atomically(output, write)
+    if output.suffix.lower() == ".dfm" and "out_celeb_face:0" not in file.outputs:
+        log.warning("This model swaps no faces, so DeepFaceLive cannot use it. The usual ending for it is .onnx.")
     inputs, outputs = ({name: declared_shape(node) for name, node in of.items()} for of in (file.inputs, file.outputs))
     return Export(output, file.nbytes, inputs, outputs)
 

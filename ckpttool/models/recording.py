@@ -1,7 +1,8 @@
 """Recording a stored model as an ONNX graph, by running its own code on the recording engine."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -12,14 +13,14 @@ from ckpttool.engines import TensorFlowOnlyError, Value, use_engine
 from ckpttool.engines.recording.engine import ENGINE
 from ckpttool.engines.recording.graph import UnrecordableError, graph_input, stored
 from ckpttool.engines.recording.writer import OnnxFile, onnx_file
-from ckpttool.errors import DamageError, InputError, errors_about
+from ckpttool.errors import InputError, errors_about
 from ckpttool.families.family import Family
 from ckpttool.families.registry import AnyFamily, build, family_for, user_family_errors
 from ckpttool.models.fit import first_mismatch
 from ckpttool.models.portability import tensorflow_use_explained
 from ckpttool.nn import Weight, modes, ops
 from ckpttool.store import Location
-from ckpttool.tensor import Array, Tensor
+from ckpttool.tensor import Tensor
 
 
 def record_model(checkpoint: Checkpoint, location: Location, family: AnyFamily | None, dtype: str) -> OnnxFile:
@@ -70,7 +71,7 @@ def _record(model: Family, checkpoint: Checkpoint, location: Location, dtype: st
 
 
 def _weights(model: Family, checkpoint: Checkpoint, location: Location, dtype: str) -> Iterator[tuple[Weight, Value]]:
-    """Yield each weight with a constant that has its stored values.
+    """Give each weight its stored values, unread, and yield it with a constant that has them in `dtype`.
 
     A part that does not fit is an error only once it is read, because an export needs no optimizer or discriminator.
     """
@@ -78,15 +79,13 @@ def _weights(model: Family, checkpoint: Checkpoint, location: Location, dtype: s
         part, path = checkpoint.parts.get(name), location.part_path(name)
         damage = first_mismatch(holder, name, part, path)
         for key, weight in holder.weights_by_key.items():
-            tensor = part.tensors[key] if part and not damage else Tensor(weight.dtype, weight.shape, _failing(damage))
+            unreadable = Tensor(weight.dtype, weight.shape, partial(_raise, damage))
+            tensor = part.tensors[key].reshape(weight.shape) if part and not damage else unreadable
+            weight.assign(tensor)
             cast = Cast(np.dtype(dtype) if weight.dtype == np.float32 else weight.dtype, wider="float32")
-            tensor = cast.tensor(tensor.reshape(weight.shape), f"{name}/{key}", path).astype(cast.dtype)
+            tensor = cast.tensor(tensor, f"{name}/{key}", path).astype(cast.dtype)
             yield weight, ops.cast(stored(tensor, f"{name}/{key}"), weight.dtype)
 
 
-def _failing(damage: DamageError | None) -> Callable[[], Iterator[Array]]:
-    def chunks() -> Iterator[Array]:
-        assert damage
-        raise damage
-
-    return chunks
+def _raise(error: Any) -> NoReturn:
+    raise error

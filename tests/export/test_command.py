@@ -227,5 +227,16 @@ def test_an_own_family_that_cannot_be_exported_is_told_why(ckpt, own, replacemen
     assert reason.replace("CHANGED", str(Path("changed.py").resolve())) in message
 
 
+def test_a_weight_that_predict_reads_as_an_array_has_its_stored_values(own):
+    family = own(("ops.argmax(logits)", "self.net.head.weight.read()"))
+    [_, found] = run(session_of(ckpttool.export("own", "m.onnx", family=family).path.read_bytes()), IMAGES, GAINS)
+    np.testing.assert_array_equal(found, ckpttool.open_checkpoint("own").parts["net"].tensors["head/weight:0"].read())
+
+
+def test_a_dfm_that_swaps_no_faces_gets_a_warning(ckpt, own):
+    assert "DeepFaceLive cannot" in " ".join(ckpt("export", "own", "m.dfm", "--family", "first:Own").err.split())
+    assert not ckpt("export", "own", "m.onnx", "--family", "first:Own").err
+
+
 def test_an_own_family_needs_its_class(ckpt, own):
     assert "--family MODULE:CLASS" in refusal(ckpt, "own", "m.onnx")

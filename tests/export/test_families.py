@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import ckpttool
+from ckpttool.families.registry import build, known_family
 from ckpttool.nn import ops
 from tests.export.running import faces, operators, run, session_of
 from tests.helpers import THOROUGH, TINY
@@ -55,14 +56,14 @@ def new_model(family, path, options=None):
     """Make a model with larger kernels and random vectors. A fresh one's outputs are all close to a half."""
     random = np.random.default_rng(0)
 
-    def lively(part, _key, tensor):
-        if part.role != "weights":
-            return tensor
+    def lively(_key, tensor):
         return tensor.map(lambda x: 1.5 * x if len(tensor.shape) > 1 else x + random.random(x.size, "f4") / 10)
 
-    ckpttool.init(family, path.with_name("fresh"), options=options, seed=0)
-    checkpoint = ckpttool.open_checkpoint(path.with_name("fresh")).map(lively)
-    ckpttool.save_checkpoint(checkpoint.with_parts(p for p in checkpoint.parts.values() if p.role == "weights"), path)
+    model = build(kind := known_family(family), options := kind.options_type(options or {}).to_store())
+    for network in model.networks.values():
+        network.init(0)
+    parts = {name: network.as_part(name).map(lively) for name, network in model.networks.items()}
+    ckpttool.save_checkpoint(ckpttool.Checkpoint(parts, family=kind.name, iteration=1, options=options), path)
     return path
 
 
