@@ -23,9 +23,11 @@ from .jobs.export import export as export
 from .jobs.init import init as init
 from .jobs.inspect import inspect as inspect
 from .jobs.log import history as history
+from .jobs.ls import list_checkpoints as list_checkpoints
 from .jobs.opening import load_model as load_model
 from .jobs.opening import open_checkpoint as open_checkpoint
 from .jobs.prune import prune as prune
+from .jobs.prune_run import prune_run as prune_run
 from .jobs.repair import repair as repair
 from .jobs.report import write_report as write_report
 from .jobs.restore import restore as restore

@@ -4,12 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import TypeVar
 
 from ckpttool.errors import InputError
 from ckpttool.segments import TrainingRecord
 from ckpttool.store import AUTOBACKUP, UNKNOWN, AnyPath, Entry, drop_entries, find_checkpoint, list_entries, write_lock
 from ckpttool.verification.collapse import conditions_digest, find_collapse
 from ckpttool.verification.entries import is_healthy
+
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,8 @@ def _rules(entries: list[Entry], last: int, every: int | None, best: int) -> Ite
     yield "last", entries[:last]
     yield "best", _best_of_each_setting(entries, best) if best else []
     if every:
-        yield "every", _first_of_each_span(entries, every)
+        oldest_first = sorted(entries, key=lambda entry: (entry.iteration or 0, entry.time))
+        yield "every", first_of_each_span([(entry.iteration, entry) for entry in oldest_first], every)
 
 
 def _best_of_each_setting(entries: list[Entry], count: int) -> list[Entry]:
@@ -98,10 +102,10 @@ def _best_of_each_setting(entries: list[Entry], count: int) -> list[Entry]:
     return [entry for group in groups.values() for entry in group[:count]]
 
 
-def _first_of_each_span(entries: list[Entry], span: int) -> list[Entry]:
-    """Return the first entry of each span, not the last, so that later pruning keeps the same entries."""
-    firsts: dict[int, Entry] = {}
-    for entry in sorted(entries, key=lambda entry: (entry.iteration or 0, entry.time)):
-        if entry.iteration is not None:
-            firsts.setdefault(entry.iteration // span, entry)
+def first_of_each_span(by_iteration: list[tuple[int | None, _Item]], span: int) -> list[_Item]:
+    """Return the first item of each span of iterations, not the last, so that later pruning keeps the same items."""
+    firsts: dict[int, _Item] = {}
+    for iteration, item in by_iteration:
+        if iteration is not None:
+            firsts.setdefault(iteration // span, item)
     return list(firsts.values())

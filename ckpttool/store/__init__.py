@@ -2,6 +2,7 @@
 
 The rest of ckpt uses only the names below. Inside, each row imports only from the rows under it:
 
+    runs/             the checkpoints of another program's whole run: finding, grouping and deleting them
     find.py           from a user's path to the `Location` of an existing checkpoint
     destinations.py   from a user's path to a `Location` to write
     renaming.py       a save under another name
@@ -39,6 +40,9 @@ from ckpttool.store.history import (
 from ckpttool.store.locations.location import STATE, Location, ReadResult, Stamps, read_consistently
 from ckpttool.store.locations.save_info import Digest, Digester, SaveInfo, altered_keys
 from ckpttool.store.renaming import open_renaming_writer
+from ckpttool.store.runs.records import best_by_lightning, best_by_trainer, latest_by_tensorflow, link_targets
+from ckpttool.store.runs.removal import begin_removal, delete_checkpoint, strip_checkpoint
+from ckpttool.store.runs.search import TRAINER_STATE, Run, RunCheckpoint, find_runs
 from ckpttool.store.transaction.disk import require_space
 from ckpttool.store.transaction.entry_folders import TrainingProgress
 from ckpttool.store.transaction.manifest import fingerprint
@@ -49,6 +53,7 @@ __all__ = [
     "AUTOBACKUP",
     "LAST_GOOD",
     "STATE",
+    "TRAINER_STATE",
     "UNKNOWN",
     "AnyPath",
     "BusyError",
@@ -58,13 +63,19 @@ __all__ = [
     "EntryDraft",
     "Location",
     "ReadResult",
+    "Run",
+    "RunCheckpoint",
     "SaveInfo",
     "Stamps",
     "TrainingProgress",
     "Writer",
     "altered_keys",
+    "begin_removal",
+    "best_by_lightning",
+    "best_by_trainer",
     "changes_since_copied",
     "check_label",
+    "delete_checkpoint",
     "destination",
     "draft_copy",
     "drop_entries",
@@ -73,7 +84,10 @@ __all__ = [
     "find_candidates",
     "find_checkpoint",
     "find_entry",
+    "find_runs",
     "fingerprint",
+    "latest_by_tensorflow",
+    "link_targets",
     "list_entries",
     "locked_transaction",
     "open_renaming_writer",
@@ -85,6 +99,7 @@ __all__ = [
     "refuse_entry",
     "require_space",
     "split_reference",
+    "strip_checkpoint",
     "training_destination",
     "write_atomically",
     "write_lock",

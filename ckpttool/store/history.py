@@ -2,7 +2,7 @@
 
 Each entry is a folder with a complete copy, which any command can open. It also holds a *record*: a JSON file with
 the entry's reason, time, label, iteration, loss and file digests. DeepFaceLab's autobackups are listed as entries too,
-but are never changed. They have no record, so their iteration comes from the *summary*, the `summary.txt` that
+but are not changed here. They have no record, so their iteration comes from the *summary*, the `summary.txt` that
 DeepFaceLab writes beside a model. MVE is a fork of DeepFaceLab, which names its autobackups differently.
 """
 

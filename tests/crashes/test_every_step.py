@@ -9,7 +9,7 @@ from tests.crashes.proof import Proof
 from tests.crashes.trial import FAULTS
 from tests.helpers import THOROUGH, tree
 
-READERS = {"diff": "model model@s1", "inspect": "model --stats", "log": "model", "verify": "model"}
+READERS = {"diff": "model model@s1", "inspect": "model --stats", "log": "model", "ls": "--verify", "verify": "model"}
 OTHERS = {"demo", "devices"}  # `demo` only runs other commands, and `devices` takes no path
 
 

@@ -128,6 +128,12 @@ def is_link(folder: Path) -> bool:
     return folder.is_symlink() or getattr(folder.lstat(), "st_reparse_tag", None) == _JUNCTION
 
 
+def set_time(path: Path, modified_ns: int) -> None:
+    """Set the modification time of a file or folder, where the disk allows that."""
+    with suppress(OSError):
+        os.utime(path, ns=(modified_ns, modified_ns))
+
+
 def remove_if_empty(folder: Path) -> None:
     with suppress(OSError):
         folder.rmdir()
