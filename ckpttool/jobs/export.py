@@ -11,6 +11,7 @@ from ckpttool.errors import InputError
 from ckpttool.families.registry import AnyFamily
 from ckpttool.formats.source import Sink, holding_files, read_errors
 from ckpttool.jobs.opening import find_source
+from ckpttool.jobs.saving import check_file_output
 from ckpttool.models.recording import record_model
 from ckpttool.options import choice, validate
 from ckpttool.progress import OnProgress, ProgressCounter
@@ -70,8 +71,11 @@ def export(
         WorkError: If the disk is full. An earlier file is then intact.
     """
     output, dtype = Path(output), validate("dtype", dtype, choice("float32", "float16"))
+    with read_errors(output):
+        if output.suffix.lower() not in _ENDINGS or output.is_dir():
+            raise InputError(f"{output}: an export is one file. Give a name that ends in .dfm or .onnx.")
     location = find_source(path, model)
-    _check_output(output, location, force)
+    check_file_output(output, location.path, force)
     file = record_model(_checked(location, on_progress), location, family, dtype)
     if file.nbytes > limits.ONNX_BYTES:
         fits_in_half = dtype == "float32" and file.nbytes < 2 * limits.ONNX_BYTES
@@ -102,17 +106,3 @@ def _checked(location: Location, on_progress: OnProgress | None) -> Checkpoint:
         if finding.is_damage:
             log.warning("%s", finding.damage)
     return checked.checkpoint
-
-
-def _check_output(output: Path, source: Location, force: bool) -> None:
-    with read_errors(output):
-        if output.suffix.lower() not in _ENDINGS or output.is_dir():
-            raise InputError(f"{output}: an export is one file. Give a name that ends in .dfm or .onnx.")
-        if not output.parent.is_dir():
-            raise InputError(f"{output}: there is no folder {output.parent}. Make it, or choose another destination.")
-        if not output.exists():
-            return
-        if source.path.exists() and output.samefile(source.path):
-            raise InputError(f"{output}: this is the source, which an export never replaces. Choose another name.")
-    if not force:
-        raise InputError(f"{output}: already exists. Choose another destination, or replace it with --force.")

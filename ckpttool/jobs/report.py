@@ -11,6 +11,7 @@ from ckpttool.formats.source import holding_files, read_errors
 from ckpttool.jobs.inspect import optimizer_summary
 from ckpttool.jobs.log import history
 from ckpttool.jobs.opening import find_source
+from ckpttool.jobs.saving import check_file_output
 from ckpttool.progress import OnProgress
 from ckpttool.report.histograms import SHOWN_PARTS, weight_values
 from ckpttool.report.page import Subject, preview_strips, render
@@ -105,14 +106,9 @@ def _check_output(output: Path, source: Path, force: bool) -> None:
     with read_errors(output):
         if output.suffix.lower() not in _ENDINGS or output.is_dir():
             raise InputError(f"{output}: the report is a web page. Give a file name that ends in .html.")
-        if not output.parent.is_dir():
-            raise InputError(f"{output}: there is no folder {output.parent}. Make it, or choose another destination.")
-        if not output.exists():
-            return
-        if (source.exists() and output.samefile(source)) or _is_checkpoint(output):
+        if output.exists() and _is_checkpoint(output):
             raise InputError(f"{output}: this is a checkpoint, which a report never replaces. Choose another name.")
-    if not force:
-        raise InputError(f"{output}: already exists. Choose another destination, or replace it with --force.")
+    check_file_output(output, source, force)
 
 
 def _is_checkpoint(path: Path) -> bool:

@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckpttool.checkpoint import Checkpoint, distinct
+from ckpttool.errors import InputError
 from ckpttool.formats.leras import LERAS
 from ckpttool.formats.leras.weights import needs_widening
 from ckpttool.formats.registry import format_title
 from ckpttool.formats.safetensors import SAFETENSORS, dropped_names
 from ckpttool.formats.safetensors.document import is_only_tensors
+from ckpttool.formats.source import read_errors
 from ckpttool.progress import OnProgress, ProgressCounter
 from ckpttool.store import AnyPath, Location, Writer, destination, open_writer, refuse_entry
 from ckpttool.tensor import Tensor
@@ -53,6 +55,21 @@ def open_output(output: AnyPath, checkpoint: Checkpoint, force: bool) -> Abstrac
     """
     refuse_entry(Path(output))
     return open_writer(destination(Path(output), checkpoint), overwrite=force, keep=True)
+
+
+def check_file_output(output: Path, source: Path, force: bool) -> None:
+    """Refuse a place for a file that is not a checkpoint, such as a report, before the work of making the file."""
+    with read_errors(output):
+        if not output.parent.is_dir():
+            raise InputError(f"{output}: there is no folder {output.parent}. Make it, or choose another destination.")
+        if not output.exists():
+            return
+        if source.exists() and output.samefile(source):
+            raise InputError(
+                f"{output}: this is a checkpoint that is read, and is never replaced. Choose another name."
+            )
+    if not force:
+        raise InputError(f"{output}: already exists. Choose another destination, or replace it with --force.")
 
 
 def save(
