@@ -185,6 +185,7 @@ class Checkpoint:
             describes. None stands for the lone part itself, or else for a plain dict of the parts.
         globals: The dotted names that loading the file with PyTorch would import, beyond tensors and plain containers.
             They describe the file that was read, and are never written.
+        unused: Bytes of the file that no part holds, such as those of omitted tensors. Reading them checks their CRC.
     """
 
     parts: dict[str, Part]
@@ -201,6 +202,7 @@ class Checkpoint:
     omitted: tuple[Omitted, ...] = ()
     nesting: Any = None
     globals: tuple[str, ...] = ()
+    unused: tuple[Tensor, ...] = ()
 
     @property
     def parameters(self) -> int:

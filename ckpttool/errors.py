@@ -20,6 +20,7 @@ class DamageCode(StrEnum):
     CHECKSUM = "checksum"
     NOT_A_CHECKPOINT = "not-a-checkpoint"
     UNSAFE_PICKLE = "unsafe-pickle"
+    FOREIGN_CLASS = "foreign-class"
     CHANGED = "changed"
     # A save that did not finish
     ORPHAN_TEMP = "orphan-temp"

@@ -35,6 +35,8 @@ PICKLE_TEXT_BYTES = 100_000_000
 PICKLE_EXPANSION = 16  # times the pickle's own size, on top of PICKLE_FREE_BYTES
 PICKLE_FREE_BYTES = 16_000_000
 PICKLE_FREE_VALUES = 100_000
+# For each this many bytes, a PyTorch checkpoint gets another PICKLE_STEPS and PICKLE_TEXT_BYTES.
+PYTORCH_BYTES_PER_ALLOWANCE = 4_000_000_000
 
 # Zips and .npz
 ZIP_LIST_BYTES = 32_000_000

@@ -53,12 +53,14 @@ def require_depth(depth: int) -> None:
         raise ValueError(f"it nests deeper than the limit of {limits.NESTING} levels")
 
 
-def require_shape(shape: Collection[Any]) -> None:
+def require_shape(shape: Collection[Any], *, is_dense: bool = True) -> None:
+    """Check a list of sizes. Unless `is_dense`, as for strides, the limit applies to each and not to their product."""
     require_at_most(len(shape), limits.RANK, "axes")
     if not all(type(side) is int and side >= 0 for side in shape):
         raise ValueError("a shape is not a list of sizes")
     # The sides of an empty tensor take no bytes, so the file's size does not bound them.
-    require_at_most(math.prod(side or 1 for side in shape), limits.TENSOR_VALUES, "values in a tensor")
+    values = math.prod(side or 1 for side in shape) if is_dense else max(shape, default=0)
+    require_at_most(values, limits.TENSOR_VALUES, "values in a tensor")
 
 
 def require_name(name: str | bytes) -> None:

@@ -68,14 +68,24 @@ class Source:
         try:
             for start in range(0, length, CHUNK_BYTES):
                 chunk = np.empty(min(CHUNK_BYTES, length - start), np.uint8)
-                filled = file.read_into(chunk, offset + start)
-                while filled < chunk.size:
-                    if not (count := file.read_into(chunk[filled:], offset + start + filled)):
-                        raise _changed(self.path)
-                    filled += count
+                self._fill(file, chunk, offset + start)
                 yield chunk
         finally:
             file.release()
+
+    def pieces(self, offsets: Sequence[int], length: int) -> Array:
+        """Return exactly `length` bytes from each of the offsets, joined in one uint8 array."""
+        joined, file = np.empty((len(offsets), length), np.uint8), self._file()
+        try:
+            for piece, offset in zip(joined, offsets, strict=True):
+                self._fill(file, piece, offset)
+        finally:
+            file.release()
+        return joined.reshape(-1)
+
+    def range(self, offset: int, length: int) -> "Source":
+        """Return `length` bytes at `offset` as a source of their own. Its errors name this file."""
+        return _Range(self.path, length, self.modified_ns, self, offset)
 
     def tensor(self, offset: int, dtype: DType, shape: Shape) -> Tensor:
         """Return a lazy tensor over the row-major values at `offset`."""
@@ -85,6 +95,35 @@ class Source:
     def _file(self) -> "Readable":
         held = _held_files.get()
         return _OpenFile(self) if held is None else held.open(self)
+
+    def _fill(self, file: "Readable", buffer: Array, offset: int) -> None:
+        filled = file.read_into(buffer, offset)
+        while filled < buffer.size:
+            if not (count := file.read_into(buffer[filled:], offset + filled)):
+                raise _changed(self.path)
+            filled += count
+
+
+@dataclass(frozen=True, slots=True)
+class _Range(Source):
+    whole: Source
+    start: int
+
+    def _file(self) -> "Readable":
+        return _OpenRange(self.whole._file(), self.start, self.size)
+
+
+class _OpenRange:
+    def __init__(self, file: "Readable", start: int, size: int) -> None:
+        self._file, self._start, self._size = file, start, size
+
+    def read_into(self, buffer: Any, offset: int) -> int:
+        if offset >= self._size:
+            return 0
+        return self._file.read_into(memoryview(buffer)[: self._size - offset], self._start + offset)
+
+    def release(self) -> None:
+        self._file.release()
 
 
 class Readable(Protocol):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.engines import engine_for_cpu, use_engine
@@ -11,6 +12,7 @@ from ckpttool.errors import DamageCode, DamageError
 from ckpttool.families.dfl.inference import Inference, infer_options
 from ckpttool.families.registry import AnyFamily
 from ckpttool.formats.leras.file_names import split_stem
+from ckpttool.formats.pytorch import optimizers
 from ckpttool.jobs.opening import find_source, with_void_dtype
 from ckpttool.models.graph import LayerSummary, layer_graph
 from ckpttool.optim.keys import EMA, parse_slot_key, rules_for
@@ -63,6 +65,8 @@ class OptimizerSummary:
     """More than one if the slots fit several rules, or if a TensorFlow checkpoint holds several optimizers."""
     step: int | None
     has_averages: bool
+    settings: Sequence[dict[Any, Any]] = ()
+    """For a PyTorch optimizer, the settings of each group of weights."""
 
     @property
     def rule(self) -> str | None:
@@ -104,6 +108,8 @@ def rebuilt_layers(inspection: Inspection, family: AnyFamily | None, engine: str
 
 def optimizer_summary(checkpoint: Checkpoint, part: Part) -> OptimizerSummary:
     """Describe an optimizer part. The rule is told from the names of its slots, and from the options."""
+    if settings := optimizers.settings_of(part):
+        return OptimizerSummary(optimizers.rules_of(part), optimizers.step_of(part), False, settings)
     if part.roles:
         roles = part.roles.values()
         # Glow's Adam and Adamax name their slots alike.

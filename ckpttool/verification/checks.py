@@ -22,7 +22,7 @@ from ckpttool.progress import OnProgress
 from ckpttool.store import STATE, Digest, Location, ReadResult, SaveInfo, altered_keys, read_consistently
 from ckpttool.tensor import Tensor
 from ckpttool.verification.collapse import find_collapse, last_iteration
-from ckpttool.verification.findings import Finding, fit_findings, lost_part
+from ckpttool.verification.findings import Finding, fit_findings, import_findings, lost_part
 from ckpttool.verification.remedies import with_remedies
 from ckpttool.verification.scan import Scan, scan_parts, scan_tensor
 
@@ -81,12 +81,13 @@ def check_checkpoint(
             for finding in fit_findings(location, replace(checkpoint, options=options))
             if finding.part not in stored.damage and not (is_export and _is_missing_optimizer(finding))
         ]
+    findings += import_findings(location, checkpoint)
     findings += _missing_by_digests(location, checkpoint, recorded, {finding.part for finding in findings})
     scanned = {name: part for name, part in checkpoint.parts.items() if reads_optimizers or part.role == "weights"}
     scans = scan_parts(replace(checkpoint, parts=scanned), on_progress)
     for name, part in scanned.items():
         findings += _tensor_findings(part, part.path or location.part_path(name), scans[name], recorded.get(name, {}))
-    findings += _extra_array_findings([checkpoint.options, checkpoint.previews, checkpoint.extras])
+    findings += _extra_array_findings([checkpoint.options, checkpoint.previews, checkpoint.extras, checkpoint.unused])
     findings += _loss_findings(checkpoint, location.state_path)
     if location.has_file_per_part:
         findings = _with_temporaries(location, findings, temporaries)

@@ -11,6 +11,7 @@ from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import DamageCode, DamageError, InputError
 from ckpttool.families.registry import build, family_of
 from ckpttool.formats.leras.weights import is_optimizer, is_optimizer_name
+from ckpttool.formats.pytorch.imports import foreign_classes, unsafe_pickle
 from ckpttool.models.fit import is_discriminator, mismatches, missing_part
 from ckpttool.store import STATE, Location, ReadResult
 from ckpttool.text import quantity
@@ -93,7 +94,13 @@ def structural_findings(location: Location, stored: ReadResult) -> list[Finding]
     if STATE not in stored.damage:
         by_part = groupby(fit_findings(location, stored.checkpoint), lambda finding: finding.part)
         findings += [next(group) for part, group in by_part if part not in stored.damage]
-    return findings
+    return findings + import_findings(location, stored.checkpoint)
+
+
+def import_findings(location: Location, checkpoint: Checkpoint) -> list[Finding]:
+    """Return the findings about what a PyTorch file would import: an error for code, and a warning for classes."""
+    code, classes = (check(location.path, checkpoint.globals) for check in (unsafe_pickle, foreign_classes))
+    return [*([Finding("error", code)] if code else []), *([Finding("warning", classes)] if classes else [])]
 
 
 def fit_findings(location: Location, checkpoint: Checkpoint) -> Iterator[Finding]:

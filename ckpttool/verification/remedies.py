@@ -13,7 +13,7 @@ from ckpttool.verification.collapse import find_collapse
 from ckpttool.verification.findings import FOREIGN, Finding
 
 # These keep their own remedies: fetch the real file, wait for the writer, use the program that made the model.
-_NOT_FOR_REPAIR = (*FOREIGN, DamageCode.CHANGED, DamageCode.UNTRAINABLE)
+_NOT_FOR_REPAIR = (*FOREIGN, DamageCode.FOREIGN_CLASS, DamageCode.CHANGED, DamageCode.UNTRAINABLE)
 
 
 def with_remedies(location: Location, checkpoint: Checkpoint, findings: list[Finding]) -> list[Finding]:

@@ -114,7 +114,6 @@ FOREIGN = {
     "Git LFS pointer": LFS_POINTER.encode(),
     "web page": b"<!DOCTYPE html><title>Google Drive - Virus scan warning</title>",
     "Keras": b"\x89HDF\r\n\x1a\n" + bytes(99),
-    "PyTorch": b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19.",
     ".dfm": b"\x08\x07\x12\x07tf2onnx",
 }
 

@@ -88,6 +88,7 @@ def inspection_document(
         "parameters": checkpoint.parameters,
         "loss_history": {"rows": len(history), "last": history.values[-1].tolist() if len(history) else None},
         "metadata": checkpoint.metadata,
+        "globals": checkpoint.globals,
         "backups": [entry.path for entry in inspection.history],
         "findings": list(map(finding_document, inspection.findings)),
         "parts": [

@@ -34,17 +34,18 @@ def print_tensors(checkpoint: Checkpoint, pattern: str | None, with_statistics: 
     is_folded = False
     for name, tensors in listed.items():
         if tensors:
+            own = checkpoint.parts[name].roles
             found = {key: statistics_of(tensor) for key, tensor in tensors.items() if with_statistics}
             rows = [
-                (key.removesuffix(_VARIABLE_SUFFIX), (*_describe(tensor, found.get(key)), *_role(key, roles)))
+                (key.removesuffix(_VARIABLE_SUFFIX), (*_describe(tensor, found.get(key)), *_role(key, own, roles)))
                 for key, tensor in tensors.items()
             ]
             non_finite = {key.removesuffix(_VARIABLE_SUFFIX): each.non_finite for key, each in found.items()}
             if not (pattern or with_statistics):
                 rows = _fold_repeats(rows)
                 is_folded |= len(rows) < len(tensors)
-            heading = [name, *(_STATISTICS if with_statistics else ("dtype", "shape")), *(["role"] if roles else ())]
-            print_table(heading, list(_tree(rows, non_finite)), ends_in_text=bool(roles))
+            heading = [name, *(_STATISTICS if with_statistics else ("dtype", "shape")), *(["role"] if own else ())]
+            print_table(heading, list(_tree(rows, non_finite)), ends_in_text=bool(own))
     if is_folded:
         out.print(
             "", text("Numbers in {braces} stand for identical blocks. --match '*' lists each one.", "dim"), sep="\n"
@@ -94,9 +95,9 @@ def _describe(tensor: Tensor, found: Statistics | None) -> list[str]:
     return [format_shape(tensor.shape), *figures, f"{found.zeros:,}"]
 
 
-def _role(key: str, roles: Mapping[str, TensorRole]) -> list[str]:
+def _role(key: str, own: Mapping[str, TensorRole], roles: Mapping[str, TensorRole]) -> list[str]:
     """Return the cell that gives a tensor's role, such as "slot of conv1/kernel", or no cell if it has none."""
-    if (role := roles.get(key)) is None:
+    if (role := own.get(key)) is None:
         return []
     if role.owner is None:
         return [f"{role.kind} {role.label or ''}"]

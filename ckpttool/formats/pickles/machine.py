@@ -37,7 +37,7 @@ class Budget:
 
 
 class Machine:
-    """The state of reading one pickle from `stream`. `_OPERATIONS` says what each opcode does to it.
+    """The state of reading one pickle from `stream`. `operations` says what each opcode does to it.
 
     As in Python's own unpickler, MARK starts a new `stack` and sets the previous one aside in `outer_stacks`. The
     arguments `tables` and `integer_enums` are those of `read_pickle`.
@@ -58,6 +58,7 @@ class Machine:
         self.budget = budget
         self.tables = tables
         self.globals = stand_ins(budget.key) | dict.fromkeys(integer_enums, int)
+        self.operations = _OPERATIONS
         self.stack: list[Any] = []
         self.outer_stacks: list[list[Any]] = []
         self.memo = Memo()
@@ -65,12 +66,12 @@ class Machine:
 
     def run(self) -> Any:
         """Execute opcodes up to STOP, and return the result, which still holds stand-ins."""
-        read, step = self.stream.read, self.budget.steps.spend
+        read, step, operations = self.stream.read, self.budget.steps.spend, self.operations
         while (opcode := read(1)) != pickle.STOP:
-            if opcode not in _OPERATIONS:
+            if opcode not in operations:
                 raise self.unexpected_opcode(opcode)
             step()
-            _OPERATIONS[opcode](self)
+            operations[opcode](self)
         if self.stream.tell() > self.end:
             raise EOFError
         return self.stack.pop()
@@ -156,13 +157,13 @@ class Machine:
     def add_members(self, items: list[Any]) -> None:
         set.update(self.stack[-1], map(self.budget.key, items))
 
-    def find_global(self, module: str, name: str) -> Callable[..., Any]:
+    def find_global(self, module: str, name: str) -> Any:
         """Return the stand-in for a global, or raise `DamageError` if it has none."""
         dotted = ".".join((module, name))
         if dotted.startswith("torch."):
-            cause = f"this is a PyTorch pickle (it names {dotted}), which ckpt does not read"
+            cause = f"this pickle names {dotted}, but PyTorch's torch.save did not write it, so ckpt cannot read it"
             raise DamageError(
-                self.source.path, DamageCode.NOT_A_CHECKPOINT, cause, "Export it to safetensors from PyTorch."
+                self.source.path, DamageCode.NOT_A_CHECKPOINT, cause, "If you trust it, save it again with torch.save."
             )
         if dotted not in self.globals:
             cause = f"the pickle names {dotted}, which is code and not data; ckpt ran none of it"
@@ -192,7 +193,7 @@ class Machine:
             raise ValueError("it sets the state of something that has none")
 
 
-def _push(produce: Callable[[Machine], Any]) -> Callable[[Machine], None]:
+def push(produce: Callable[[Any], Any]) -> Callable[[Machine], None]:
     """Return an operation that pushes the result of `produce`."""
 
     def operation(machine: Machine) -> None:
@@ -211,40 +212,40 @@ _OPERATIONS: dict[bytes, Callable[[Machine], object]] = {
     pickle.MEMOIZE: lambda m: m.put(m.memo.size),
     pickle.BINPUT: lambda m: m.put(m.unsigned(1)),
     pickle.LONG_BINPUT: lambda m: m.put(m.unsigned(4)),
-    pickle.BINGET: _push(lambda m: m.get(pickle.BINGET, 1)),
-    pickle.LONG_BINGET: _push(lambda m: m.get(pickle.LONG_BINGET, 4)),
-    pickle.NONE: _push(lambda m: None),
-    pickle.NEWTRUE: _push(lambda m: True),
-    pickle.NEWFALSE: _push(lambda m: False),
-    pickle.BININT1: _push(lambda m: m.unsigned(1)),
-    pickle.BININT2: _push(lambda m: m.unsigned(2)),
-    pickle.BININT: _push(lambda m: m.signed(4)),
-    pickle.LONG1: _push(lambda m: m.signed(m.unsigned(1))),
-    pickle.LONG4: _push(lambda m: m.signed(m.unsigned(4))),
-    pickle.BINFLOAT: _push(lambda m: struct.unpack(">d", m.read_exactly(8))[0]),
-    pickle.SHORT_BINUNICODE: _push(lambda m: m.read_string(1, text=True)),
-    pickle.BINUNICODE: _push(lambda m: m.read_string(4, text=True)),
-    pickle.BINUNICODE8: _push(lambda m: m.read_string(8, text=True)),
-    pickle.SHORT_BINBYTES: _push(lambda m: m.read_string(1, text=False)),
-    pickle.BINBYTES: _push(lambda m: m.read_string(4, text=False)),
-    pickle.BINBYTES8: _push(lambda m: m.read_string(8, text=False)),
-    pickle.BYTEARRAY8: _push(lambda m: m.read_string(8, text=False)),
-    pickle.EMPTY_TUPLE: _push(lambda m: ()),
-    pickle.TUPLE1: _push(lambda m: tuple(m.pop(1))),
-    pickle.TUPLE2: _push(lambda m: tuple(m.pop(2))),
-    pickle.TUPLE3: _push(lambda m: tuple(m.pop(3))),
-    pickle.TUPLE: _push(lambda m: tuple(m.pop_marked())),
-    pickle.EMPTY_LIST: _push(Machine.new_list),
+    pickle.BINGET: push(lambda m: m.get(pickle.BINGET, 1)),
+    pickle.LONG_BINGET: push(lambda m: m.get(pickle.LONG_BINGET, 4)),
+    pickle.NONE: push(lambda m: None),
+    pickle.NEWTRUE: push(lambda m: True),
+    pickle.NEWFALSE: push(lambda m: False),
+    pickle.BININT1: push(lambda m: m.unsigned(1)),
+    pickle.BININT2: push(lambda m: m.unsigned(2)),
+    pickle.BININT: push(lambda m: m.signed(4)),
+    pickle.LONG1: push(lambda m: m.signed(m.unsigned(1))),
+    pickle.LONG4: push(lambda m: m.signed(m.unsigned(4))),
+    pickle.BINFLOAT: push(lambda m: struct.unpack(">d", m.read_exactly(8))[0]),
+    pickle.SHORT_BINUNICODE: push(lambda m: m.read_string(1, text=True)),
+    pickle.BINUNICODE: push(lambda m: m.read_string(4, text=True)),
+    pickle.BINUNICODE8: push(lambda m: m.read_string(8, text=True)),
+    pickle.SHORT_BINBYTES: push(lambda m: m.read_string(1, text=False)),
+    pickle.BINBYTES: push(lambda m: m.read_string(4, text=False)),
+    pickle.BINBYTES8: push(lambda m: m.read_string(8, text=False)),
+    pickle.BYTEARRAY8: push(lambda m: m.read_string(8, text=False)),
+    pickle.EMPTY_TUPLE: push(lambda m: ()),
+    pickle.TUPLE1: push(lambda m: tuple(m.pop(1))),
+    pickle.TUPLE2: push(lambda m: tuple(m.pop(2))),
+    pickle.TUPLE3: push(lambda m: tuple(m.pop(3))),
+    pickle.TUPLE: push(lambda m: tuple(m.pop_marked())),
+    pickle.EMPTY_LIST: push(Machine.new_list),
     pickle.APPEND: lambda m: m.append(m.pop(1)),
     pickle.APPENDS: lambda m: m.append(m.pop_marked()),
-    pickle.EMPTY_DICT: _push(lambda m: {}),
+    pickle.EMPTY_DICT: push(lambda m: {}),
     pickle.SETITEM: lambda m: m.set_items(m.pop(2)),
     pickle.SETITEMS: lambda m: m.set_items(m.pop_marked()),
-    pickle.EMPTY_SET: _push(lambda m: set()),
+    pickle.EMPTY_SET: push(lambda m: set()),
     pickle.ADDITEMS: lambda m: m.add_members(m.pop_marked()),
-    pickle.FROZENSET: _push(lambda m: set(map(m.budget.key, m.pop_marked()))),
-    pickle.GLOBAL: _push(lambda m: m.find_global(m.line(), m.line())),
-    pickle.STACK_GLOBAL: _push(lambda m: m.find_global(*m.pop(2))),
-    pickle.REDUCE: _push(Machine.reduce),
-    pickle.BUILD: Machine.build,
+    pickle.FROZENSET: push(lambda m: set(map(m.budget.key, m.pop_marked()))),
+    pickle.GLOBAL: push(lambda m: m.find_global(m.line(), m.line())),
+    pickle.STACK_GLOBAL: push(lambda m: m.find_global(*m.pop(2))),
+    pickle.REDUCE: push(lambda m: m.reduce()),
+    pickle.BUILD: lambda m: m.build(),
 }

@@ -1,8 +1,8 @@
 """Reading a pickle into plain values and lazy tensors, and salvaging what is left of a damaged one."""
 
 from collections.abc import Collection, Iterator
-from contextlib import suppress
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -42,19 +42,25 @@ def read_pickle(
         DamageError: The pickle is truncated or malformed, exceeds a limit, or names code.
     """
     budget = budget or Budget()
-    with source.open() as stream:
+    with source.open() as stream, pickle_errors(source, stream):
         stream.seek(start)
-        try:
-            value = Machine(source, stream, source.size if end is None else end, budget, tables, integer_enums).run()
-            stop = stream.tell()
-            budget.credit(stop - start)
-            return _resolve(value, budget, tables), stop
-        except EOFError as error:
-            raise DamageError(source.path, DamageCode.TRUNCATED, "the file is cut short") from error
-        except MALFORMED as error:
-            detail = f": {error}" if type(error) is ValueError else ""
-            cause = f"the pickle is damaged at byte {stream.tell():,}{detail}"
-            raise DamageError(source.path, DamageCode.MALFORMED, cause) from error
+        value = Machine(source, stream, source.size if end is None else end, budget, tables, integer_enums).run()
+        stop = stream.tell()
+        budget.credit(stop - start)
+        return _resolve(value, budget, tables), stop
+
+
+@contextmanager
+def pickle_errors(source: Source, stream: BinaryIO) -> Iterator[None]:
+    """Turn the errors of a `Machine` that reads `stream` into a `DamageError`."""
+    try:
+        yield
+    except EOFError as error:
+        raise DamageError(source.path, DamageCode.TRUNCATED, "the file is cut short") from error
+    except MALFORMED as error:
+        detail = f": {error}" if type(error) is ValueError else ""
+        cause = f"the pickle is damaged at byte {stream.tell():,}{detail}"
+        raise DamageError(source.path, DamageCode.MALFORMED, cause) from error
 
 
 def salvage_dict(source: Source, start: int = 0, *, tables: Collection[str] = ()) -> dict[Any, Any]:

@@ -45,10 +45,14 @@ class Block:
 
 
 class Member:
-    """One file in a zip. All members share one small cache of `recent` blocks, which bounds the memory."""
+    """One file in a zip. All members share one small cache of `recent` blocks, which bounds the memory.
+
+    Clear `has_checksum` if the zip's writer is known to have left the CRC out.
+    """
 
     def __init__(self, archive: Source, entry: zipfile.ZipInfo, recent: deque[Block]) -> None:
         self.archive, self.entry, self.size = archive, entry, entry.file_size
+        self.has_checksum = True
         self._recent = recent
         self._blocks = -(-self.size // _BLOCK_BYTES)
         self._spacing = max(_LEAST_SPACING, self._blocks // _MOST_SEEK_POINTS)
@@ -57,6 +61,16 @@ class Member:
 
     def source(self, path: Path) -> Source:
         return _MemberSource(path, self.size, self.archive.modified_ns, self)
+
+    def unchecked(self) -> Source:
+        """Return the fastest source of the bytes, for a reader that sees to the CRC itself. Its errors name the zip."""
+        is_stored = self.entry.compress_type == zipfile.ZIP_STORED
+        return self.archive.range(self._start, self.size) if is_stored else self.source(self.archive.path)
+
+    def require_checksum(self, crc: int) -> None:
+        """Raise a `DamageError` unless `crc` is the one that the zip records for the whole file."""
+        if self.has_checksum and crc != self.entry.CRC:
+            raise self._damage(DamageCode.CHECKSUM, "differs from its checksum")
 
     def read_into(self, buffer: Any, offset: int) -> int:
         data = self._bytes_from(offset)[: len(buffer)]
@@ -78,7 +92,7 @@ class Member:
 
     def verify(self) -> None:
         """Read the rest of the file, to check its CRC."""
-        for number in range(self._checked[0], self._blocks):
+        for number in range(self._checked[0], self._blocks if self.has_checksum else 0):
             self._block(number)
 
     def _block(self, number: int) -> Block:
@@ -126,8 +140,8 @@ class Member:
         count, crc = self._checked
         if block.number == count:
             crc = zlib.crc32(block.data, crc)
-            if count + 1 == self._blocks and crc != self.entry.CRC:
-                raise self._damage(DamageCode.CHECKSUM, "differs from its checksum")
+            if count + 1 == self._blocks:
+                self.require_checksum(crc)
             self._checked = (count + 1, crc)
 
     def _length(self, number: int) -> int:

@@ -1,0 +1,79 @@
+"""PyTorch's checkpoints, read without importing PyTorch or running anything that a file names.
+
+`reader` leads through the steps: `files` finds the pickle and the storages, `objects` makes plain data and tensors of
+the pickle, and `parts` divides those into parts. `views` reads a tensor's values. `distributed` does the same for a
+folder of chunks. `imports`, `optimizers` and `dtypes` hold what is known about each of those subjects.
+"""
+
+from pathlib import Path
+
+from ckpttool.checkpoint import Checkpoint
+from ckpttool.errors import DamageCode, DamageError, InputError
+from ckpttool.formats.format import Files, Format
+from ckpttool.formats.signatures import is_legacy_pytorch, is_pytorch_zip, is_zip
+from ckpttool.formats.source import Source, list_folder
+from ckpttool.formats.zips import open_archive
+
+_METADATA, _CHUNKS = ".metadata", ".distcp"
+
+
+def is_pytorch(source: Source) -> bool:
+    """Return whether PyTorch wrote the file. It also loads a zip that another program has packed again."""
+    if is_pytorch_zip(source) or is_legacy_pytorch(source):
+        return True
+    try:
+        names = open_archive(source).members if is_zip(source) else {}
+    except InputError:
+        return False
+    folder = next(iter(names), "").partition("/")[0]
+    return f"{folder}/data.pkl" in names and any(f"{folder}/{name}" in names for name in ("version", ".data/version"))
+
+
+def _read(files: Files) -> Checkpoint:
+    from ckpttool.formats.pytorch.reader import read_pytorch  # only a PyTorch file needs these modules
+
+    return read_pytorch(files.source(), files.path.stem)
+
+
+def _read_distributed(files: Files) -> Checkpoint:
+    from ckpttool.formats.pytorch.distributed import read_distributed
+
+    if not files.path.exists():
+        cause = "the file is missing, so the save did not finish or the copy left out this hidden file"
+        raise DamageError(files.path, DamageCode.MISSING_STATE, cause, "Copy it too, or use an earlier checkpoint.")
+    return read_distributed(files.source())
+
+
+def _locate_distributed(path: Path) -> list[Path]:
+    """Return the `.metadata` of the folder that `path` is, or of which it is one of the files."""
+    if path.is_dir():
+        folder = path
+    elif (path.name == _METADATA or path.suffix == _CHUNKS) and path.is_file():
+        folder = path.parent
+    else:
+        return []
+    has_chunks = any(each.suffix == _CHUNKS for each in list_folder(folder))
+    return [folder / _METADATA] if has_chunks or _is_metadata(folder / _METADATA) else []
+
+
+def _is_metadata(path: Path) -> bool:
+    return path.is_file() and b"torch.distributed" in Source.at(path).read(0, 64)
+
+
+PYTORCH = Format(
+    "pytorch",
+    description="a PyTorch file",
+    endings=(".pt", ".pth", ".bin"),
+    recognises=is_pytorch,
+    read=_read,
+    title="PyTorch",
+)
+
+DISTRIBUTED = Format(
+    "pytorch",
+    description="a distributed PyTorch checkpoint",
+    endings=(),
+    recognises=lambda _source: False,
+    read=_read_distributed,
+    locate=_locate_distributed,
+)
