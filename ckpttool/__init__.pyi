@@ -19,6 +19,7 @@ from .jobs.devices import check_device as check_device
 from .jobs.devices import devices as devices
 from .jobs.diff import diff as diff
 from .jobs.edit import edit as edit
+from .jobs.eval import evaluate as evaluate
 from .jobs.export import export as export
 from .jobs.init import init as init
 from .jobs.inspect import inspect as inspect
@@ -26,6 +27,7 @@ from .jobs.log import history as history
 from .jobs.ls import list_checkpoints as list_checkpoints
 from .jobs.opening import load_model as load_model
 from .jobs.opening import open_checkpoint as open_checkpoint
+from .jobs.predict import predict as predict
 from .jobs.prune import prune as prune
 from .jobs.prune_run import prune_run as prune_run
 from .jobs.repair import repair as repair

@@ -55,4 +55,5 @@ ONNX_BYTES = 2**31 - 1  # Protobuf's own bound
 PAK_BYTES_PER_ALLOWANCE = 32_000_000
 PICTURE_BYTES = 256_000_000
 PICTURE_SIDE = 8_192
+SHEET_ROWS = 500  # the faces on a sheet, which is held in memory
 JPEG_SEGMENTS = 100_000  # the marker segments, such as metadata, before the pixel data

@@ -1,4 +1,4 @@
-"""Progress reports for long jobs, counted in bytes."""
+"""Progress reports for long jobs, counted in bytes, or in samples where a model runs."""
 
 import threading
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from ckpttool.checkpoint import Checkpoint
 from ckpttool.tensor import Array, Tensor
 
 OnProgress: TypeAlias = Callable[[int, int], object]
-"""A progress callback. It is called with the bytes done so far and the total."""
+"""A progress callback. It is called with the amount done so far and the total."""
 
 
 class ProgressCounter:

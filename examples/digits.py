@@ -48,6 +48,10 @@ class Digits(ckpt.Family):
     def predict(self, inputs: ckpt.Inputs) -> dict[str, nn.Value]:
         return {"probabilities": ops.softmax(self.net(inputs["image"]))}
 
+    def metrics(self, inputs: ckpt.Inputs) -> dict[str, nn.Value]:
+        guess = ops.cast(ops.argmax(self.net(inputs["image"])), "float32")
+        return {"accuracy": ops.cast(guess == inputs["label"], "float32")}
+
 
 def write_data() -> None:
     from sklearn.datasets import load_digits

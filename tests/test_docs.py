@@ -11,6 +11,7 @@ import pytest
 
 import ckpttool
 from ckpttool.cli import main, terminal
+from ckpttool.data.drawn import draw_faceset
 from tests.manual import COMMANDS, MODULES, ROOT, SURFACE, flags, page
 from tests.paths import FACES, FOLDERS, REFERENCE
 
@@ -120,6 +121,7 @@ def workspace(tmp_path_factory):
     root = tmp_path_factory.mktemp("manual")
     for source, name in (FACES / "src", "data_src/aligned"), (FACES / "dst", "data_dst/aligned"):
         shutil.copytree(source, root / name)
+        draw_faceset(root / "held_out" / source.name, count=2, size=64, seed=1)
     for name in ("train", "tests/reference/tf1-checkpoint"):
         shutil.copytree(REFERENCE / "tf1-checkpoint", root / name)
     ckpttool.convert(root / "train", root / "big.safetensors")

@@ -68,6 +68,10 @@ SPECIMENS = {
     "Saved": lambda model: ckpttool.edit(model, iteration=5).saved,
     "Average": lambda model: ckpttool.average([model, model], "mean"),
     "Report": lambda model: ckpttool.write_report(model, "report.html"),
+    "Prediction": lambda model: ckpttool.predict(model, "out", faces=FACE_PATHS["dst"], limit=1, engine="torch"),
+    "Evaluation": lambda model: ckpttool.evaluate(model, **FACE_PATHS, samples=1, worst=1, engine="torch"),
+    "ModelScore": lambda model: SPECIMENS["Evaluation"](model).results[0],
+    "SampleScore": lambda model: SPECIMENS["ModelScore"](model).worst[0],
     "Export": lambda model: ckpttool.export(model, "m.dfm"),
     "Devices": lambda _: ckpttool.devices(),
     "Device": lambda _: ckpttool.devices().devices[0],
@@ -91,11 +95,16 @@ SPECIMENS = {
     "Tf1Report": lambda _: optim.restore_tf1(TF1, nn.Dense(3, 2, name="fc"), scope="discriminator/fc", rename=KERNEL),
 }
 
+FACE_WORDS = shlex.join(map(str, FACE_FLAGS))
+HELD_OUT_WORDS = shlex.join(f"--eval-{side}={path}" for side, path in FACE_PATHS.items())
 # Between them, a command's lines bring out all its keys.
 JSON_LINES = {
     "inspect": ["model --stats --values --graph --match iters", "lost", "two", shlex.quote(str(TF1)), "odd.npz"],
     "convert": ["odd.npz odd.safetensors"],
-    "resume-train": [f"model --steps 0 {shlex.join(map(str, FACE_FLAGS))}"],
+    "resume-train": [
+        f"model --steps 0 {FACE_WORDS}",
+        f"model --steps 0 --output scored {FACE_WORDS} {HELD_OUT_WORDS} --eval-samples 1 --engine torch",
+    ],
     "devices": ["", "--check --engine torch"],
     "verify": ["lost"],
     "repair": ["lost"],
@@ -106,13 +115,15 @@ JSON_LINES = {
     "prune": ["model", "model --run --keep-last 1"],
     "ls": ["model"],
     "report": ["lost --output report.html"],
+    "predict": [f"model --faces {shlex.quote(str(FACE_PATHS['dst']))} --limit 1 --output out --engine torch"],
+    "eval": [f"model {FACE_WORDS} --samples 1 --worst 1 --engine torch"],
     "export": ["model exported.dfm"],
     "diff": ["model@s1 model"],
     "edit": ["model --set batch_size=3 --output edited"],
     "average": ["model model@s1 --output mean"],
 }
 # These hold a model's own names.
-MAPS = {"options", "metadata", "losses"}
+MAPS = {"options", "metadata", "losses", "metrics"}
 
 
 class Gan(ckpttool.GanFamily):

@@ -41,6 +41,8 @@ _SECTIONS = {
         "report": "Write an HTML report on a model.",
     },
     "Using a model": {
+        "predict": "Run a model on faces or arrays, or compare several on a sheet.",
+        "eval": "Score models on held-out samples, and find the best.",
         "export": "Write a .dfm for DeepFaceLive, or ONNX.",
     },
 }

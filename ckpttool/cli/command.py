@@ -4,7 +4,7 @@ import glob
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,11 @@ def expand_path(word: str) -> list[str]:
         return [word]
     word = os.path.expanduser(os.path.expandvars(word))  # noqa: PTH111 (a Path would lose a trailing separator)
     return sorted(glob.glob(word, recursive=True)) or [word]  # noqa: PTH207
+
+
+def expand_paths(paths: Iterable[Path]) -> list[Path]:
+    """Apply `expand_path` to an argument that takes several paths, where a pattern may match many."""
+    return [Path(each) for path in paths for each in expand_path(str(path))]
 
 
 class _PathType(click.Path):
@@ -75,6 +80,9 @@ engine_option = click.option(
     "--engine",
     type=click.Choice(["auto", "tensorflow", "torch"]),
     help="The library that computes. auto takes the one that sees a GPU.  [default: CKPT_ENGINE, or auto]",
+)
+device_option = click.option(
+    "--device", default="auto", metavar="DEVICE", help="auto (the default), cpu, gpu or gpu:N."
 )
 force_option = click.option("--force", is_flag=True, help="Replace an existing destination.")
 set_option = click.option(

@@ -123,26 +123,24 @@ def spinner(label: str) -> AbstractContextManager[object]:
 
 
 @contextmanager
-def progress_bar(label: str) -> Iterator[OnProgress | None]:
+def progress_bar(label: str, *, in_bytes: bool = True) -> Iterator[OnProgress | None]:
     """Show a progress bar during a block, and yield the callback that moves it. Without a terminal, yield None."""
     if not err.is_terminal:
         yield None
         return
     from rich import progress
 
-    columns = (
-        progress.BarColumn(),
-        progress.DownloadColumn(),
-        progress.TransferSpeedColumn(),
-        progress.TimeRemainingColumn(),
+    amounts = (
+        [progress.DownloadColumn(), progress.TransferSpeedColumn()] if in_bytes else [progress.MofNCompleteColumn()]
     )
+    columns = (progress.BarColumn(), *amounts, progress.TimeRemainingColumn())
     with progress.Progress(label, *columns, console=err, transient=True) as bar:
         task = bar.add_task(label, total=None)
         shown = -_PROGRESS_STEP_BYTES
 
         def show(done: int, total: int) -> None:
             nonlocal shown
-            if abs(done - shown) >= _PROGRESS_STEP_BYTES or done == total:
+            if abs(done - shown) >= _PROGRESS_STEP_BYTES or done == total or not in_bytes:
                 shown = done
                 bar.update(task, completed=done, total=total)
 

@@ -4,6 +4,7 @@
   are the three sources.
 - Reading faces: `faceset` opens a folder or a pack, using `face`, `jpeg` and `face_cache`.
 - Preparing a sample: `alignment`, `masks`, `augment` and `color`.
+- Without augmentation: `held_out` has the samples on which models are scored, and `pictures` those to predict from.
 - `drawn` makes cartoon faces for the demo.
 
 Only `batches` and `arrays` work without OpenCV. It is slow to import, so the other modules are imported on demand.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ckpttool.data.batches import BatchSource, PendingBatch, Sampling
+from ckpttool.data.batches import Batch, BatchSource, PendingBatch, Sampling, sample_count
 from ckpttool.errors import InputError
 from ckpttool.formats import npz
 from ckpttool.formats.signatures import is_zip
@@ -22,12 +22,8 @@ class ArrayBatches(BatchSource):
     """
 
     def __init__(self, path: Path, inputs: Mapping[str, Shape], sampling: Sampling) -> None:
-        files = _array_files(path, inputs)
-        tensors = {
-            name: _checked_tensor(path, name, npz.read_header(files[name]), shape) for name, shape in inputs.items()
-        }
-        self._count = _common_count(path, {name: tensor.shape[0] for name, tensor in tensors.items()})
-        self._arrays = {name: _load(path, tensor) for name, tensor in tensors.items()}
+        self._arrays = read_arrays(path, inputs)
+        self._count = sample_count(self._arrays)
         self._sampling = sampling
 
     def submit(self, iteration: int, pool: Executor) -> PendingBatch:
@@ -35,17 +31,27 @@ class ArrayBatches(BatchSource):
         return lambda: {name: array[indices] for name, array in self._arrays.items()}
 
 
-def _array_files(path: Path, inputs: Mapping[str, Shape]) -> dict[str, Source]:
-    source = Source.at(path)
-    if not is_zip(source):
-        raise InputError(f"{path}: this is not an .npz file. Save the arrays again with numpy.savez.")
-    files = npz.array_files(open_archive(source))
-    if missing := [name for name in inputs if name not in files]:
+def read_arrays(path: Path, inputs: Mapping[str, Shape], *, may_lack: bool = False) -> Batch:
+    """Check and read the arrays that `inputs` names, as float32. With `may_lack`, any one of them is enough."""
+    files = _array_files(path)
+    present = {name: shape for name, shape in inputs.items() if name in files}
+    if (missing := [name for name in inputs if name not in files]) and not (may_lack and present):
         raise InputError(
             f"{path}: the model needs {', '.join(missing)}, but the file holds {', '.join(files) or 'no arrays'}. "
             f"Name each array when saving, as in numpy.savez(file, {missing[0]}=...)."
         )
-    return files
+    tensors = {
+        name: _checked_tensor(path, name, npz.read_header(files[name]), shape) for name, shape in present.items()
+    }
+    _require_common_count(path, {name: tensor.shape[0] for name, tensor in tensors.items()})
+    return {name: _load(path, tensor) for name, tensor in tensors.items()}
+
+
+def _array_files(path: Path) -> dict[str, Source]:
+    source = Source.at(path)
+    if not is_zip(source):
+        raise InputError(f"{path}: this is not an .npz file. Save the arrays again with numpy.savez.")
+    return npz.array_files(open_archive(source))
 
 
 def _checked_tensor(path: Path, name: str, array: npz.StoredArray, wanted: Shape) -> Tensor:
@@ -76,13 +82,12 @@ def _shape_problem(shape: Shape, wanted: Shape) -> str | None:
     return f"has the shape {shape}, but the model needs ({', '.join(['samples', *map(str, wanted)])}). {remedy}"
 
 
-def _common_count(path: Path, counts: Mapping[str, int]) -> int:
+def _require_common_count(path: Path, counts: Mapping[str, int]) -> None:
     if len(set(counts.values())) > 1:
         listing = ", ".join(f"{name} has {count}" for name, count in counts.items())
         raise InputError(f"{path}: the arrays differ in their number of samples ({listing}). Make them equally long.")
     if not any(counts.values()):
         raise InputError(f"{path}: the arrays hold no samples. Save at least one.")
-    return max(counts.values())
 
 
 def _load(path: Path, tensor: Tensor) -> Array:

@@ -65,6 +65,11 @@ def _wait(submitted: Future[PendingBatch]) -> Batch:
     return submitted.result()()
 
 
+def sample_count(batch: Batch) -> int:
+    """Return the number of samples in a batch."""
+    return len(next(iter(batch.values())))
+
+
 def filled_by(samples: Sequence[Future[None]], batch: Batch) -> PendingBatch:
     """Return `batch` as pending until each of `samples` has written its slot. The first one's error is raised."""
 

@@ -46,8 +46,7 @@ class FaceBatches(BatchSource):
         disable_opencv_threads()
         self._resolution = recipe.resolution
         self._face_type = _FACE_TYPES[recipe.face_type]
-        self._priorities = recipe.priorities
-        self._uses_eyes_mouth = recipe.uses_eyes_mouth
+        self._recipe = recipe
         self._sampling = sampling
         if self._face_type is FaceType.MVE_CUSTOM:
             _require_custom(src_faceset)
@@ -98,7 +97,7 @@ class FaceBatches(BatchSource):
             picture, mask = crop.apply_to_picture(face.picture()), masks.face_mask(face)
 
         out["mask"][..., 0] = placement.apply_to_mask(crop.apply_to_mask(mask))
-        out["eyes_mouth"][..., 0] = self._eyes_mouth(face, mask, crop, placement) if self._uses_eyes_mouth else 0
+        out["eyes_mouth"][..., 0] = eyes_mouth_target(face, mask, crop, placement, self._recipe)
 
         warped, target = self._recolored(picture, reference, augmentation.color_transfer, random)
         if augmentation.hsv_power:
@@ -111,15 +110,6 @@ class FaceBatches(BatchSource):
         else:
             placement.apply_to_picture(warped).clip(0, 1, out=out["warped"])
 
-    def _eyes_mouth(self, face: Face, visible: Array, crop: Crop, placement: Placement) -> Array:
-        if self._priorities:
-            eyes, mouth = self._priorities
-            levels = placement.apply_to_mask(crop.apply_to_mask(masks.priority_levels(face, visible)))
-            return masks.priority_mask(levels, eyes=eyes, mouth=mouth)
-        mask = placement.apply_to_mask(crop.apply_to_mask(masks.eyes_mouth_mask(face, visible)))
-        mask /= mask.max() or 1
-        return mask
-
     def _recolored(
         self, picture: Array, reference: Face, mode: str, random: np.random.Generator
     ) -> tuple[Array, Array]:
@@ -129,6 +119,19 @@ class FaceBatches(BatchSource):
         colors = cv2.resize(reference.picture(), (self._resolution, self._resolution))
         first = color.transfer_colors(mode, picture, colors, random)
         return first, color.transfer_colors(mode, picture, colors, random) if mode in color.RANDOM_TRANSFERS else first
+
+
+def eyes_mouth_target(face: Face, visible: Array, crop: Crop, placement: Placement, recipe: FaceRecipe) -> Array:
+    """Return a sample's mask of the eyes and the mouth, within the face mask `visible`."""
+    if not recipe.uses_eyes_mouth:
+        return np.zeros((recipe.resolution, recipe.resolution), np.float32)
+    if recipe.priorities:
+        eyes, mouth = recipe.priorities
+        levels = placement.apply_to_mask(crop.apply_to_mask(masks.priority_levels(face, visible)))
+        return masks.priority_mask(levels, eyes=eyes, mouth=mouth)
+    mask = placement.apply_to_mask(crop.apply_to_mask(masks.eyes_mouth_mask(face, visible)))
+    mask /= mask.max() or 1
+    return mask
 
 
 def _require_custom(faceset: Faceset) -> None:

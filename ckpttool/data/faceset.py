@@ -10,11 +10,12 @@ A faceset has one of three forms:
 import logging
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -32,7 +33,7 @@ from ckpttool.tensor import Array, in_memory
 from ckpttool.text import some_of
 
 _PACK_NAMES = ("faceset.pak", "faceset.zip")
-_PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp")
+PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp")
 _USE_ALIGNED = "Give the folder of faces that DeepFaceLab extracted, usually named aligned."
 
 _PAK_HEADER = struct.Struct("<QQ")  # the version, and the length of the pickle
@@ -40,6 +41,9 @@ _ENUMS = ("samplelib.Sample.SampleType", "facelib.FaceType.FaceType")
 # Packs are often on slow or remote disks, where a seek to every picture would take many minutes.
 _SPOT_CHECKS = 500
 _ZIP_METADATA = "config.pak"
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 log = logging.getLogger(__name__)
 
@@ -60,57 +64,86 @@ class Faceset:
         return group_by_yaw(cached_yaws(self.path, self.faces))
 
 
-def open_faceset(path: Path) -> Faceset:
+def open_faceset(path: Path, *, skip_damaged: bool = False) -> Faceset:
     """Open a folder of aligned JPEGs, a faceset.pak or faceset.zip, or a folder that holds such a pack.
+
+    With `skip_damaged`, a folder's damaged files are named and left out. A pack's pictures are then not checked, so
+    the caller must be ready for one that cannot be decoded.
 
     Raises:
         InputError: There is no face, or one is damaged or unusable.
     """
+    path = pack_in(path)
     with read_errors(path):
-        path = next((path / name for name in _PACK_NAMES if (path / name).is_file()), path)
         is_folder = path.is_dir()
     cache = FaceCache(path)
     if is_folder:
-        faces = _read_folder(path, cache)
+        faces = _read_folder(path, cache, skip_damaged)
     else:
         source = Source.at(path)
         faces = _read_zip(source, cache) if is_zip(source) else _read_pak(source, cache)
+        if not skip_damaged:
+            _spot_check(faces)
     cache.save()
     if not faces:
         raise InputError(f"{path}: the faceset is empty. {_USE_ALIGNED}")
     return Faceset(path, faces)
 
 
-def _read_folder(folder: Path, cache: FaceCache) -> list[Face]:
+def pack_in(path: Path) -> Path:
+    """Return the pack in a folder that holds one, and otherwise `path`."""
+    with read_errors(path):
+        return next((path / name for name in _PACK_NAMES if (path / name).is_file()), path)
+
+
+def picture_names(folder: Path) -> list[str]:
+    """Return the sorted names of the files in a folder that end like a picture."""
     with read_errors(folder), os.scandir(folder) as entries:
-        names = sorted(entry.name for entry in entries if _is_picture(entry))
-    found = {name: _read_face(folder / name, cache) if name.endswith(".jpg") else None for name in names}
+        return sorted(entry.name for entry in entries if _is_picture(entry))
+
+
+def read_each(items: Iterable[T], read: Callable[[T], R]) -> Iterator[tuple[T, R]]:
+    """Yield each item with the result of `read`. If that fails, log the file and the cause, and leave the item out."""
+    for item in items:
+        try:
+            yield item, read(item)
+        except InputError as error:
+            log.warning("Skipped %s", f"{error.path}: {error.cause}." if isinstance(error, DamageError) else error)
+
+
+def _read_folder(folder: Path, cache: FaceCache, skip_damaged: bool) -> list[Face]:
+    def read(name: str) -> Face | None:
+        return _read_face(folder / name, cache) if name.endswith(".jpg") else None
+
+    names = picture_names(folder)
+    found = dict(read_each(names, read)) if skip_damaged else {name: read(name) for name in names}
     faces = [face for face in found.values() if face is not None]
     if skipped := [name for name, face in found.items() if face is None]:
         examples = ", ".join(skipped[:3]) + (", ..." if len(skipped) > 3 else "")
         if not faces:
             raise InputError(f"{folder}: no picture is a .jpg with face metadata ({examples}). {_USE_ALIGNED}")
-        message = "%s: skipped %d of %d pictures (%s): only a .jpg with face metadata can be trained on."
-        log.warning(message, folder, len(skipped), len(names), examples)
+        message = "%s: skipped %d of %d pictures (%s): only a .jpg with face metadata can be %s."
+        log.warning(message, folder, len(skipped), len(names), examples, "scored" if skip_damaged else "trained on")
     return faces
 
 
 def _is_picture(entry: os.DirEntry[str]) -> bool:
     # On other systems' disks, macOS stores a file's attributes in a second file whose name starts with "._".
-    return entry.name.lower().endswith(_PICTURE_SUFFIXES) and not entry.name.startswith("._") and not entry.is_dir()
+    return entry.name.lower().endswith(PICTURE_SUFFIXES) and not entry.name.startswith("._") and not entry.is_dir()
 
 
 def _read_face(path: Path, cache: FaceCache) -> Face | None:
     """Return the face in a JPEG, or None if the file has no face metadata."""
     with holding_files():
         source = Source.at(path)
-        for face in cache.faces(source, lambda: _parse_jpeg(source)):
+        for face in cache.faces(source, lambda: parse_jpeg(source)):
             face.jpeg.require_whole()  # the cache's digest covers only the start of the file
             return face
     return None
 
 
-def _parse_jpeg(source: Source) -> tuple[list[Face], int]:
+def parse_jpeg(source: Source) -> tuple[list[Face], int]:
+    """Return the one face in a file, or none if it has no metadata, and the length of the part that describes it."""
     jpeg = Jpeg(source, 0, source.size)
     header = jpeg.header()
     if header is None or header.metadata is None:
@@ -129,11 +162,7 @@ def _read_pak(source: Source, cache: FaceCache) -> list[Face]:
         source, lambda: _parse_metadata_list(source, _PAK_HEADER.size, table_start, source.size - table_start)
     )
     spans = pairwise(_picture_boundaries(source, table_start, len(listed)))
-    faces = [
-        replace(face, jpeg=Jpeg(source, *span, face.jpeg.member)) for face, span in zip(listed, spans, strict=True)
-    ]
-    _spot_check(faces)
-    return faces
+    return [replace(face, jpeg=Jpeg(source, *span, face.jpeg.member)) for face, span in zip(listed, spans, strict=True)]
 
 
 def _read_zip(source: Source, cache: FaceCache) -> list[Face]:
@@ -160,7 +189,6 @@ def _read_zip(source: Source, cache: FaceCache) -> list[Face]:
             deleted.append(name)
     if deleted:
         log.warning("%s: skipped %s, for which the zip has no picture of its own.", source.path, some_of(deleted))
-    _spot_check(faces)
     return faces
 
 

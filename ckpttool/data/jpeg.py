@@ -3,6 +3,7 @@
 import io
 import struct
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import BinaryIO
 
 import cv2
@@ -45,6 +46,11 @@ class Jpeg:
     end: int
     member: str | None = None
 
+    @property
+    def path(self) -> Path:
+        """The picture's file or, in a pack, the pack's path followed by the picture's name."""
+        return self.source.path if self.member is None else Path(f"{self.source.path}/{self.member}")
+
     def header(self) -> Header | None:
         """Parse the header, or return None if this is not a JPEG."""
         with self.source.open() as stream:
@@ -66,6 +72,16 @@ class Jpeg:
         data = self.source.read(self.start, self.end - self.start)
         self._require_end(data[-2:])
         return self.decode(data, cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION, "picture")
+
+    def plain_pixels(self) -> Array:
+        """Decode a JPEG or PNG that has no landmarks to 8-bit BGR, turned upright by its Exif orientation."""
+        self._require_size_limit()
+        data = self.source.read(self.start, self.end - self.start)
+        if data.startswith(_START):
+            self._require_end(data[-2:])
+        elif not data.startswith(_PNG_START):
+            raise self.damage(DamageCode.MALFORMED, "this is neither a JPEG nor a PNG")
+        return self.decode(data, cv2.IMREAD_COLOR, "picture")
 
     def decode(self, data: bytes, flags: int, what: str) -> Array:
         """Decode this picture, or a PNG or JPEG from its metadata, with OpenCV's `flags`. `what` is for messages."""

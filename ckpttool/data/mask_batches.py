@@ -42,7 +42,7 @@ class MaskBatches(BatchSource):
         self._sampling = sampling
         faces = [face for faceset in facesets for face in faceset.faces]
         paths = " and ".join(dict.fromkeys(str(faceset.path) for faceset in facesets))
-        self._faces = faces if recipe.pretrain else _labelled_faces(faces, paths)
+        self._faces = faces if recipe.pretrain else labelled_faces(faces, paths)
 
     def submit(self, iteration: int, pool: Executor) -> PendingBatch:
         indices = self._sampling.indices(len(self._faces), iteration, "labelled").tolist()
@@ -75,14 +75,13 @@ class MaskBatches(BatchSource):
     def _labelled(self, face: Face) -> Labelled:
         crop = self._crop(face)
         with holding_files():  # the picture and the applied mask are in the same file
-            mask = masks.polygon_mask(face) if face.polygons else (masks.face_mask(face) >= 0.5).astype(np.float32)
-            return Labelled(crop.apply_lanczos(face.picture()), crop.apply_lanczos(mask))
+            return Labelled(crop.apply_lanczos(face.picture()), crop.apply_lanczos(masks.label_mask(face)))
 
     def _crop(self, face: Face) -> Crop:
         return Crop.of(face, FACE_TYPE_OPTIONS[self._recipe.face_type], self._recipe.resolution)
 
 
-def _labelled_faces(faces: Sequence[Face], paths: str) -> list[Face]:
+def labelled_faces(faces: Sequence[Face], paths: str) -> list[Face]:
     """Return the faces with drawn outlines. Only if there are none, return those with an applied mask.
 
     Applied masks are second best because they are an earlier model's predictions.

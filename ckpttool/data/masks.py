@@ -73,6 +73,11 @@ def polygon_mask(face: Face) -> Array:
     return mask
 
 
+def label_mask(face: Face) -> Array:
+    """Return the mask that XSeg should predict, as 0 and 1: the drawn one, or else the applied one."""
+    return polygon_mask(face) if face.polygons else (face_mask(face) >= 0.5).astype(np.float32)
+
+
 def _with_raised_eyebrows(points: Array, amount: float) -> Array:
     """Move each eyebrow landmark away from the point below it on the line of the eyes."""
     left, right = ((points[eye] + (points[eye] + points[temple]) // 2) // 2 for eye, temple in ((36, 0), (45, 16)))

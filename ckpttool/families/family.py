@@ -20,6 +20,7 @@ from ckpttool.tensor import Shape
 
 Inputs: TypeAlias = Mapping[str, Value]
 S = TypeVar("S", bound=Saveable)
+T = TypeVar("T")
 
 LOSS_NAMES = "loss_names"
 """The key in a checkpoint's `extras` under which a user's model stores the names of its losses."""
@@ -186,6 +187,14 @@ class Family(ABC):
         """The networks, by part name."""
         return {name: part for name, part in self.parts.items() if not isinstance(part, Optimizer)}
 
+    def in_loss_order(self, losses: Mapping[str, T]) -> dict[str, T]:
+        """Return what the phases reported in the order of `loss_names`, and refuse any other set of names."""
+        if losses.keys() != set(self.loss_names):
+            raise InputError(
+                f"{self.name} reports the losses {tuple(losses)}, but its loss_names are {self.loss_names}."
+            )
+        return {name: losses[name] for name in self.loss_names}
+
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """Return a context manager in which the model computes with the moving averages of its weights.
@@ -213,6 +222,17 @@ class Family(ABC):
 
         Returns:
             The outputs by name. By default there are none.
+        """
+        return {}
+
+    def metrics(self, inputs: Inputs) -> dict[str, Value]:
+        """Measure the model on held-out samples. `ckpt eval` reports the mean of each metric beside the losses.
+
+        Args:
+            inputs: A batch, with the keys of `self.inputs`.
+
+        Returns:
+            The metrics by name, each with one value per sample. By default there are none.
         """
         return {}
 

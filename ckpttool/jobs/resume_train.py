@@ -19,9 +19,10 @@ from ckpttool.jobs.opening import find_source
 from ckpttool.jobs.saving import carried_over
 from ckpttool.models.loading import LoadedModel, load_weights, read_for_loading
 from ckpttool.models.portability import tensorflow_use_explained, trace_training
-from ckpttool.options import exact_choice, validate
+from ckpttool.options import exact_choice, integer, validate
 from ckpttool.store import AnyPath, Location, Writer, open_writer, refuse_entry, training_destination
 from ckpttool.train.batches import batch_source, data_digest
+from ckpttool.train.best_save import SaveScorer
 from ckpttool.train.guard import OnCollapse
 from ckpttool.train.live_model import LiveModel
 from ckpttool.train.monitor import LossMonitor
@@ -68,6 +69,11 @@ class Session:
         engine: "tensorflow", "torch", or "auto" for the one that sees a GPU, and TensorFlow if both or neither do.
             "auto" also takes TensorFlow for a model that cannot run on PyTorch. By default, the value of the variable
             CKPT_ENGINE, or else "auto".
+        eval_src: Held-out src faces. Each save is then scored as by `evaluate`, and the best one is kept in the
+            history under the label "best". Scoring does not change the training.
+        eval_dst: Held-out dst faces, likewise.
+        eval_data: Held-out arrays, used instead of faces.
+        eval_samples: Score on only this many samples, or faces of each side. By default all.
 
     Raises:
         InputError: The model or the data cannot be used, or an argument is invalid.
@@ -91,6 +97,10 @@ class Session:
         precision: Precision = "float32",
         accumulate: int = 1,
         engine: str | None = None,
+        eval_src: AnyPath | None = None,
+        eval_dst: AnyPath | None = None,
+        eval_data: AnyPath | None = None,
+        eval_samples: int | None = None,
     ) -> None:
         validate("precision", precision, exact_choice(get_args(Precision)))
         request = DeviceRequest.parse(device)
@@ -111,6 +121,7 @@ class Session:
             self._placement = load_engine("tensorflow").placement(request)
             self._live = self._load(self._start, seed)
         self._is_unsaved = bool(options or reinit or seed is not None)
+        self._scorer = self._open_scorer(eval_src, eval_dst, eval_data, eval_samples)
 
     @property
     def iteration(self) -> int:
@@ -212,14 +223,17 @@ class Session:
         if self._location.prefix.manifest.exists() or self._placement.cluster.workers > 1:
             _ = self._live.trainer
         with self._open_writer(target, overwrite=force or output is None, keep=keep) as writer:
+            started_here = target.prefix.is_same(self._start.location.prefix)
             settings = SaveSettings(
                 every=save_every,
                 background=background,
                 keeps_earlier=keep > 0,
                 drops_previews=carried_over(self._live.state, self._location, target).previews is None,
                 is_unsaved=self._is_unsaved or not self._was_loaded_from(target),
-                started_here=target.prefix.is_same(self._start.location.prefix),
+                started_here=started_here,
+                has_first_weights=started_here and not self._start.reinit,
                 on_collapse=on_collapse,
+                scorer=self._scorer,
             )
 
             def new_run() -> Run:
@@ -236,6 +250,8 @@ class Session:
             self._start, preview = _Start(target), target.preview_path
             preview_path = preview if preview.is_file() else None
             outcome = replace(outcome, saves=writer.saves, preview=preview_path, kept=writer.kept)
+        if writer and self._scorer:
+            outcome = replace(outcome, best=self._scorer.best(target))
         if failure:
             self._live.is_unusable = True
             raise CollapseError(f"{target.path}: {failure}", outcome)
@@ -258,6 +274,17 @@ class Session:
         restarts = any(part in built.networks for part in reinit)
         monitor = LossMonitor(built, state, conditions, restarts=restarts)
         return LiveModel(location.path, loaded, source, placement, self._precision, self._accumulate, monitor)
+
+    def _open_scorer(
+        self, src: AnyPath | None, dst: AnyPath | None, data: AnyPath | None, count: int | None
+    ) -> SaveScorer | None:
+        """Open the held-out data, if there is any. Only the chief saves, so only it scores."""
+        if count is not None:
+            validate("eval_samples", count, integer(1))
+        if not ((src or dst or data or count) and self._placement.cluster.is_chief):
+            return None
+        src, dst, data = (Path(each) if each else None for each in (src, dst, data))
+        return SaveScorer(self._live.model, src, dst, data, count)
 
     def _require_portable(self, model: Family) -> None:
         """Raise a `TensorFlowOnlyError` if the model uses TensorFlow, or fails on PyTorch and may change engine."""

@@ -145,12 +145,13 @@ def load_weights(
         if name not in model.parts:
             raise InputError(f"{location.path}: the model has no part {name!r}. {suggest(name, model.parts)}")
     for notice in model.notices(replace(stored, options=state.options)):
-        log.warning("%s", notice)
+        log.warning("%s", notice, extra={"once": True})
     if (configuration := location.prefix.path(MVE_CONFIGURATION)).is_file():
         log.warning(
             "ckpt reads and writes the options in data.dat alone. DeepFaceLab-MVE may take its own from %s, "
             "so make any change in both.",
             configuration.name,
+            extra={"once": True},
         )
 
     seed = next(each for each in (seed, state.seed, _default_seed(state)) if each is not None)

@@ -1,4 +1,4 @@
-"""Loss functions for images of the shape `(N, H, W, C)`. Each returns one value per sample."""
+"""Loss functions for images of the shape `(N, H, W, C)`. Each loss has one value per sample."""
 
 from collections.abc import Sequence
 
@@ -23,11 +23,16 @@ def mae(a: Value, b: Value) -> Value:
 
 def dssim(a: Value, b: Value, window: int) -> Value:
     """Return the structural dissimilarity (1 − SSIM) / 2 of images in [0, 1], over windows with the side `window`."""
+    return (1 - sample_mean(ssim_map(a, b, window))) / 2
+
+
+def ssim_map(a: Value, b: Value, window: int) -> Value:
+    """Return the structural similarity (SSIM) of each channel in every window that lies wholly inside the images."""
     mean_a, mean_b, product, squares = (ops.gaussian_windows(x, window, 1.5) for x in (a, b, a * b, a * a + b * b))
     product_of_means, squares_of_means = mean_a * mean_b, ops.square(mean_a) + ops.square(mean_b)
     luminance = (2 * product_of_means + 0.01**2) / (squares_of_means + 0.01**2)
     structure = (2 * (product - product_of_means) + 0.03**2) / (squares - squares_of_means + 0.03**2)
-    return (1 - sample_mean(luminance * structure)) / 2
+    return luminance * structure
 
 
 def style(a: Value, b: Value, sigma: float) -> Value:

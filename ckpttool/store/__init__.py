@@ -29,6 +29,7 @@ from ckpttool.store.history import (
     UNKNOWN,
     Entry,
     EntryDraft,
+    best_entry,
     changes_since_copied,
     check_label,
     draft_copy,
@@ -44,10 +45,10 @@ from ckpttool.store.runs.records import best_by_lightning, best_by_trainer, late
 from ckpttool.store.runs.removal import begin_removal, delete_checkpoint, strip_checkpoint
 from ckpttool.store.runs.search import TRAINER_STATE, Run, RunCheckpoint, find_runs
 from ckpttool.store.transaction.disk import require_space
-from ckpttool.store.transaction.entry_folders import TrainingProgress
+from ckpttool.store.transaction.entry_folders import StoredScore, TrainingProgress
 from ckpttool.store.transaction.manifest import fingerprint
 from ckpttool.store.transaction.recovery import BusyError
-from ckpttool.store.writer import Writer, locked_transaction, open_writer, write_atomically, write_lock
+from ckpttool.store.writer import Writer, locked_transaction, open_writer, write_atomically, write_folder, write_lock
 
 __all__ = [
     "AUTOBACKUP",
@@ -67,12 +68,14 @@ __all__ = [
     "RunCheckpoint",
     "SaveInfo",
     "Stamps",
+    "StoredScore",
     "TrainingProgress",
     "Writer",
     "altered_keys",
     "begin_removal",
     "best_by_lightning",
     "best_by_trainer",
+    "best_entry",
     "changes_since_copied",
     "check_label",
     "delete_checkpoint",
@@ -102,5 +105,6 @@ __all__ = [
     "strip_checkpoint",
     "training_destination",
     "write_atomically",
+    "write_folder",
     "write_lock",
 ]

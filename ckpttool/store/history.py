@@ -20,7 +20,13 @@ from ckpttool.store.locations import locations_at
 from ckpttool.store.locations.location import Location, read_consistently
 from ckpttool.store.transaction import disk, entry_folders
 from ckpttool.store.transaction.commit import commit, pending_manifest
-from ckpttool.store.transaction.entry_folders import EntryRecord, TrainingProgress, read_record, write_record
+from ckpttool.store.transaction.entry_folders import (
+    EntryRecord,
+    StoredScore,
+    TrainingProgress,
+    read_record,
+    write_record,
+)
 from ckpttool.store.transaction.manifest import Manifest, is_published
 from ckpttool.store.transaction.prefix import PREVIEW, Prefix
 from ckpttool.store.transaction.recovery import transaction
@@ -30,6 +36,8 @@ from ckpttool.text import some_of
 LAST_GOOD = "last-good"
 AUTOBACKUP = "autobackup"
 UNKNOWN = "unknown"
+BEST = "best"
+"""Both the reason and the label of the entry with a model's best score on held-out data."""
 
 _LABEL_CHARACTERS = 200
 
@@ -56,6 +64,8 @@ class Entry:
     iteration: int | None = None
     loss: float | None = None
     label: str | None = None
+    score: StoredScore | None = None
+    """Its score on held-out data, if it was kept for that."""
     owner: Location | None = field(default=None, compare=False, repr=False)
     """The model in whose history it is."""
 
@@ -110,6 +120,11 @@ def find_entry(location: Location, ref: str, is_healthy: Callable[[Entry], bool]
     return matches[0] if len(matches) == 1 else next(filter(is_healthy, matches), matches[0])
 
 
+def best_entry(location: Location, conditions: str) -> Entry | None:
+    """Return the entry that was kept for the best score under these conditions, if there is one."""
+    return next((each for each in list_entries(location) if each.score and each.score.conditions == conditions), None)
+
+
 def check_label(label: str) -> None:
     """Refuse a label that is blank, too long, or that `find_entry` would take for something else."""
     if not label.strip() or len(label) > _LABEL_CHARACTERS:
@@ -162,7 +177,17 @@ def _entry(location: Location, entry_id: str, folder: Path) -> Entry:
         return _entry_without_record(location, entry_id, folder, UNKNOWN)
     copy, progress = location.moved_to(Prefix(folder, record.stem)), record.progress
     nbytes = sum(digest.size for digest in record.files.values())
-    return Entry(entry_id, copy, record.reason, record.time, nbytes, progress.iteration, progress.loss, record.label)
+    return Entry(
+        entry_id,
+        copy,
+        record.reason,
+        record.time,
+        nbytes,
+        progress.iteration,
+        progress.loss,
+        record.label,
+        record.score,
+    )
 
 
 def _autobackup(location: Location, folder: Path) -> Entry:
@@ -211,18 +236,26 @@ class EntryDraft:
     location: Location
     files: dict[str, FileDigest]
 
-    def write_record(self, reason: str, progress: TrainingProgress, label: str | None = None) -> None:
+    def write_record(
+        self, reason: str, progress: TrainingProgress, label: str | None = None, score: StoredScore | None = None
+    ) -> None:
         """Write the record that makes the folder an entry, once a commit moves it into the history."""
-        record = EntryRecord(reason, self.location.prefix.stem, self.files, progress, label)
+        record = EntryRecord(reason, self.location.prefix.stem, self.files, progress, label, score)
         write_record(self.location.prefix.folder, record)
 
     def commit(
-        self, reason: str, progress: TrainingProgress, *, label: str | None = None, drops: Iterable[str] = ()
+        self,
+        reason: str,
+        progress: TrainingProgress,
+        *,
+        label: str | None = None,
+        score: StoredScore | None = None,
+        drops: Iterable[str] = (),
     ) -> Entry:
         """Add the copy to the history, and in the same commit drop the entries with the ids in `drops`."""
         prefix = self.owner.prefix
         entry_id = entry_folders.next_id(prefix)
-        self.write_record(reason, progress, label)
+        self.write_record(reason, progress, label, score)
         adds = {f"{entry_id}-{reason}": self.location.prefix.folder.name}
         commit(prefix, Manifest(prefix.stem, adds=adds, drops=list(drops)))
         return _entry(self.owner, entry_id, _folders_by_id(prefix)[entry_id])

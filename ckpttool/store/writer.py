@@ -4,7 +4,7 @@ import errno
 import secrets
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,8 +15,10 @@ from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.errors import CkptError, InputError, WorkError
 from ckpttool.formats.source import Content, read_only, stop_holding
 from ckpttool.store.history import (
+    BEST,
     Entry,
     EntryDraft,
+    best_entry,
     draft_copy,
     draft_replaced,
     drop_entries,
@@ -25,7 +27,7 @@ from ckpttool.store.history import (
 )
 from ckpttool.store.locations.location import Location
 from ckpttool.store.transaction import commit, disk, entry_folders
-from ckpttool.store.transaction.entry_folders import TrainingProgress
+from ckpttool.store.transaction.entry_folders import StoredScore, TrainingProgress
 from ckpttool.store.transaction.manifest import FormerName, Manifest, fingerprint, publish
 from ckpttool.store.transaction.prefix import PREVIEW, refuse_other_spelling
 from ckpttool.store.transaction.recovery import OUT_OF_SPACE, locked, recover, transaction
@@ -138,6 +140,21 @@ class Writer:
         progress = TrainingProgress(entry.iteration, entry.loss)
         self._save_files(contents, progress, entry.nbytes, entry.location.read_preview())
         self._copy_of_live = entry
+
+    def keep_if_best(self, score: StoredScore) -> bool:
+        """Copy the live files into the history if their score beats the best entry's, and return whether it does.
+
+        The same commit drops the entry that was the best. The new one has a label, so it is never pruned.
+        """
+        with self._exclusively(), transaction(self.prefix, self.location.path):
+            best = best_entry(self.location, score.conditions)
+            if best and best.score and best.score.value <= score.value:
+                return False
+            draft = draft_copy(self.location)
+            if not self._is_unchanged():  # the score is not that of another program's save
+                return False
+            draft.commit(BEST, progress_of(draft.location), label=BEST, score=score, drops=[best.id] if best else [])
+            return True
 
     def close(self) -> None:
         """Wait for any save in another thread and refuse further ones, so that none outlasts the lock."""
@@ -318,6 +335,28 @@ def write_atomically(path: Path, data: bytes | Content) -> None:
         disk.sync_folder(path.parent)
     except OSError as error:
         raise WorkError(f"{path}: written, but a power cut may undo it ({error.strerror}). Check the disk.") from error
+
+
+def write_folder(folder: Path, files: Iterable[tuple[str, bytes]]) -> None:
+    """Write files that are not a checkpoint, given by name and content, so that none appears until all are written.
+
+    A new folder appears in one step. In an existing one, the files are moved in one by one, and any others stay.
+    """
+    exists = folder.is_dir()
+    draft = (folder if exists else folder.parent) / f".ckpt-{secrets.token_hex(4)}.tmp"
+    try:
+        disk.add_folder(draft)
+        for name, data in files:
+            write_durably(draft / name, content_of(data))
+        disk.sync_folder(draft)
+        for source, target in [(each, folder / each.name) for each in draft.iterdir()] if exists else [(draft, folder)]:
+            disk.replace(source, target)
+        disk.sync_folder(draft.parent)
+    except OSError as error:
+        raise _unwritable(folder, error) from error
+    finally:
+        with suppress(OSError):
+            disk.remove(draft)
 
 
 def _unwritable(path: Path, error: OSError) -> CkptError:

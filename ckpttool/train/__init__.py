@@ -14,4 +14,7 @@ Beside them are `batches` (the training data), `precision` (the type to compute 
 `preview` and `outputs` (a picture of the model's outputs, and whether they show a collapse), `observer` and
 `tensorboard` (reporting on a run), `pure_objective` (for compiling a phase), and `trial` (the short run that tests
 a device).
+
+A model also runs outside its training steps: `inference` calls it on a batch, `scoring` scores it on held-out samples,
+`best_save` does that for each save of a run, and `sheet` lays pictures out with labels.
 """

@@ -5,6 +5,25 @@ from dataclasses import dataclass
 from pathlib import Path
 
 
+@dataclass(frozen=True)
+class SaveScore:
+    """How a save, or the state from which a run began, did on the held-out data.
+
+    Attributes:
+        iteration: The iteration that was scored.
+        score: The score, as in `evaluate`. Lower is better.
+        losses: The mean of each loss, by name.
+        metrics: The mean of each metric, by name.
+        is_best: Whether it beat every earlier score on this data, and so was kept as the best save.
+    """
+
+    iteration: int
+    score: float
+    losses: dict[str, float]
+    metrics: dict[str, float]
+    is_best: bool = False
+
+
 class Observer:
     """Callbacks for `Session.train`. Subclass it and override any of them, to follow a run or to end it.
 
@@ -35,6 +54,13 @@ class Observer:
             iteration: The iteration that was saved. Saves run in the background, so training may be past it.
         """
 
+    def scored(self, result: SaveScore) -> None:
+        """Called with the score of the first state and of each save, if the session has held-out data.
+
+        Args:
+            result: The score, and whether it is the best so far.
+        """
+
     def wants_stop(self) -> bool:
         """Called before each step.
 
@@ -62,6 +88,21 @@ class CollapseReport:
 
 
 @dataclass(frozen=True)
+class BestSave:
+    """The save with the lowest score on the held-out data.
+
+    Attributes:
+        id: Its id in the history.
+        iteration: Its iteration.
+        score: Its score.
+    """
+
+    id: str
+    iteration: int | None
+    score: float
+
+
+@dataclass(frozen=True)
 class Outcome:
     """The result of `Session.train`.
 
@@ -76,6 +117,8 @@ class Outcome:
         collapses: The collapses that were confirmed during the run, oldest first.
         engine: The engine: "tensorflow" or "torch".
         device: The devices, such as "gpu:0" or "gpu:0,1". None if there was nothing to do, so that none was set up.
+        scores: With held-out data, the scores of the first state and of each save, oldest first.
+        best: The best save on that data, which may be from an earlier run.
     """
 
     path: Path
@@ -88,3 +131,5 @@ class Outcome:
     collapses: tuple[CollapseReport, ...] = ()
     engine: str | None = None
     device: str | None = None
+    scores: tuple[SaveScore, ...] = ()
+    best: BestSave | None = None

@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.engines import Engine, Value
 from ckpttool.families.dfl import previews
@@ -48,15 +46,14 @@ class Previewer:
 
         `state` supplies the loss history, which tells a collapsed model from one that has only begun to learn.
         """
-        import cv2  # slow to import
+        from ckpttool.train.sheet import to_png  # imports OpenCV, which is slow
 
         with user_family_errors(type(self._model)):
             picture = self._preview([weights[weight] for weight in self._weights], self._batch)
         if picture is None:
             return Preview()
         sheet = self._engine.to_array(picture)
-        pixels = (np.nan_to_num(sheet).clip(0, 1) * 255).round().astype(np.uint8)
-        return Preview(cv2.imencode(".png", pixels)[1].tobytes(), self._symptom(sheet, state))
+        return Preview(to_png(sheet), self._symptom(sheet, state))
 
     def _preview_with(self, values: list[Value], inputs: Inputs) -> Value | None:
         with substitute_weights(dict(zip(self._weights, values, strict=True))):

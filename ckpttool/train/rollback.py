@@ -62,9 +62,15 @@ class RollbackLoop:
             run.train(announce_start=attempt == 0)
             guard = run.saver.guard if run.saver else None
             collapses = outcome.collapses + tuple(guard.reports if guard else ())
+            scores = outcome.scores + tuple(run.scores)
             steps = outcome.steps + run.live.iteration - began_at
             outcome = replace(
-                outcome, steps=steps, iteration=run.live.iteration, losses=run.losses, collapses=collapses
+                outcome,
+                steps=steps,
+                iteration=run.live.iteration,
+                losses=run.losses,
+                collapses=collapses,
+                scores=scores,
             )
             if not run.has_collapsed:
                 break

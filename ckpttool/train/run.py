@@ -10,7 +10,7 @@ from pathlib import Path
 from ckpttool.data.batches import Batch, prefetch
 from ckpttool.errors import InputError, WorkError
 from ckpttool.train.live_model import LiveModel, NonFiniteLossError
-from ckpttool.train.observer import Observer
+from ckpttool.train.observer import Observer, SaveScore
 from ckpttool.train.saver import Saver, SaveResult
 from ckpttool.train.tensorboard import TensorBoardLog
 
@@ -36,6 +36,7 @@ class Run:
         observer: Is told of each step and save, and can stop the run.
         tensorboard: The folder for TensorBoard's log, if one is wanted.
         losses: The losses of the last step.
+        scores: The scores on held-out data so far.
         was_stopped: Whether the observer ended the run.
         has_collapsed: Whether a collapse ended the run. The collapsed state is not saved.
     """
@@ -46,6 +47,7 @@ class Run:
     observer: Observer
     tensorboard: Path | None
     losses: dict[str, float] = field(default_factory=dict)
+    scores: list[SaveScore] = field(default_factory=list)
     was_stopped: bool = False
     has_collapsed: bool = False
     _board: TensorBoardLog | None = None
@@ -67,6 +69,7 @@ class Run:
             try:
                 if self.saver:
                     self.saver.guard.start()
+                    self._report_score(self.saver.score_first_state() if announce_start else None)
                 self._loop(batches)
             except NonFiniteLossError:
                 if not (self.saver and self.saver.confirm_nan_as_collapse()):
@@ -140,3 +143,12 @@ class Run:
         if self._board:
             self._board.saved(saved)
         self.observer.saved(saved.iteration)
+        self._report_score(saved.score)
+
+    def _report_score(self, result: SaveScore | None) -> None:
+        if result is None:
+            return
+        self.scores.append(result)
+        if self._board:
+            self._board.scored(result)
+        self.observer.scored(result)

@@ -13,9 +13,11 @@ from pathlib import Path
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import WorkError
 from ckpttool.segments import DeadOutputs, TrainingRecord
-from ckpttool.store import Writer
+from ckpttool.store import Writer, progress_of
+from ckpttool.train.best_save import SaveScorer
 from ckpttool.train.guard import CollapseGuard, OnCollapse
 from ckpttool.train.live_model import LiveModel
+from ckpttool.train.observer import SaveScore
 from ckpttool.train.preview import Preview
 from ckpttool.verification.collapse import WINDOW
 
@@ -40,7 +42,9 @@ class SaveSettings:
         drops_previews: Whether to leave out DeepFaceLab's preview batch.
         is_unsaved: Whether the state from before the first step needs saving too.
         started_here: Whether the destination holds the state from which the run began.
+        has_first_weights: Whether it does, and no part has been reinitialized since.
         on_collapse: What the run does about a confirmed collapse.
+        scorer: Scores each save on held-out data, if there is any.
     """
 
     every: int | timedelta
@@ -49,7 +53,9 @@ class SaveSettings:
     drops_previews: bool
     is_unsaved: bool
     started_here: bool
+    has_first_weights: bool
     on_collapse: OnCollapse
+    scorer: SaveScorer | None
 
 
 class _Schedule:
@@ -79,6 +85,7 @@ class SaveResult:
     iteration: int
     preview: Preview
     is_written: bool = True
+    score: SaveScore | None = None
 
 
 class Saver:
@@ -106,6 +113,14 @@ class Saver:
                 yield
             finally:
                 self._wait()
+
+    def score_first_state(self) -> SaveScore | None:
+        """Score the model before its first step. If the destination has these weights, they may be the best save."""
+        if (scorer := self._settings.scorer) is None:
+            return None
+        score = scorer.score(self._live)
+        is_stored = self._settings.has_first_weights and progress_of(self._writer.location).iteration == score.iteration
+        return scorer.keep_if_best(self._writer, score) if is_stored and self.guard.is_calm else score
 
     def count_step(self) -> None:
         self._is_unsaved = True
@@ -157,8 +172,26 @@ class Saver:
         self._in_flight = self._thread.submit(self._save, checkpoint, draw, self.guard.collapsed_at, background)
         self._in_flight.add_done_callback(lambda _: capture.release())
         self._is_unsaved = False
+        # The save goes first: a signal may leave little time for it, and scoring must not take its memory.
+        if self._settings.scorer and (background or self._in_flight.exception() is None):
+            self._score(self._settings.scorer, self._in_flight)
         if not background:
             self._wait()
+
+    def _score(self, scorer: SaveScorer, saving: Future[SaveResult]) -> None:
+        """Score the weights that are being saved. Once they are written, keep them if they are the best."""
+        try:
+            score = scorer.score(self._live)
+        except Exception as error:  # like a failed preview, this must not end the run
+            log.warning("This save has no score. %s", error)
+            return
+
+        def finish() -> SaveResult:
+            saved = saving.result()
+            is_sound = saved.is_written and not saved.preview.symptom
+            return replace(saved, score=scorer.keep_if_best(self._writer, score) if is_sound else score)
+
+        self._in_flight = self._thread.submit(finish)
 
     def _wait(self) -> None:
         """Wait for the save in flight, if there is one, and report it or raise its error."""

@@ -1,4 +1,4 @@
-"""Logging a run's losses, learning rates and previews for TensorBoard."""
+"""Logging a run's losses, learning rates, held-out scores and previews for TensorBoard."""
 
 import logging
 import struct
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ckpttool.errors import InputError
+from ckpttool.train.observer import SaveScore
 from ckpttool.train.saver import SaveResult
 
 _FLUSH_SECONDS = 10
@@ -38,13 +39,10 @@ class TensorBoardLog:
         self._write(iteration + 1, session_log={"status": "START"})
 
     def stepped(self, iteration: int, losses: Mapping[str, float], rates: Mapping[str, float]) -> None:
-        groups = {"loss": losses, "rate": rates}
-        values = [
-            {"tag": f"{group}/{name}", "simple_value": value}
-            for group in groups
-            for name, value in groups[group].items()
-        ]
-        self._write(iteration, summary={"value": values})
+        self._write_scalars(iteration, {"loss": losses, "rate": rates})
+
+    def scored(self, result: SaveScore) -> None:
+        self._write_scalars(result.iteration, {"eval": {**result.losses, **result.metrics, "score": result.score}})
 
     def saved(self, saved: SaveResult) -> None:
         if picture := saved.preview.png:
@@ -55,6 +53,14 @@ class TensorBoardLog:
     def close(self) -> None:
         with self._disable_on_error():
             self._writer.close()
+
+    def _write_scalars(self, iteration: int, groups: Mapping[str, Mapping[str, float]]) -> None:
+        values = [
+            {"tag": f"{group}/{name}", "simple_value": value}
+            for group in groups
+            for name, value in groups[group].items()
+        ]
+        self._write(iteration, summary={"value": values})
 
     def _write(self, step: int, **content: Any) -> None:
         from tensorboardX.proto.event_pb2 import Event

@@ -14,7 +14,6 @@ import numpy as np
 from ckpttool.data.batches import Batch
 from ckpttool.engines import Value, use_engine
 from ckpttool.engines.placement import Placement
-from ckpttool.errors import InputError
 from ckpttool.families.family import Family, Inputs, Objective, Phase
 from ckpttool.families.registry import user_family_errors
 from ckpttool.nn import ops
@@ -108,7 +107,7 @@ class Trainer:
                 objectives[str(phase.optimizer.name)] = result.objective
                 losses |= result.losses
                 self._average_statistics()
-        return StepResult(self._in_order(losses), objectives)
+        return StepResult(self.model.in_loss_order(losses), objectives)
 
     def evaluate(self, batch: Batch, iteration: int) -> dict[str, float]:
         """Return the losses of `batch`, without changing the model."""
@@ -123,7 +122,7 @@ class Trainer:
                         losses |= runner.measure(pieces, iteration).losses
             finally:
                 reset_statistics()
-        return self._in_order(losses)
+        return self.model.in_loss_order(losses)
 
     def _make_variables(self) -> None:
         """Create every variable up front, because a save replaces the files from which their values are read."""
@@ -169,14 +168,6 @@ class Trainer:
         placement = self._placement
         with use_engine(placement.engine), user_family_errors(type(self.model)), placement.failures_explained():
             yield
-
-    def _in_order(self, losses: Mapping[str, float]) -> dict[str, float]:
-        """Return the losses in the order of the family's `loss_names`, and refuse any other set of names."""
-        if losses.keys() != set(self.model.loss_names):
-            raise InputError(
-                f"{self.model.name} reports the losses {tuple(losses)}, but its loss_names are {self.model.loss_names}."
-            )
-        return {name: losses[name] for name in self.model.loss_names}
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,16 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from ckpttool import Checkpoint, InputError, WorkError, convert, save_checkpoint
+from ckpttool import Checkpoint, InputError, WorkError, convert, init, save_checkpoint
 from ckpttool.cli import main
 from ckpttool.cli.signals import Stopped
+from ckpttool.data.drawn import draw_faceset
 from ckpttool.jobs.snapshot import snapshot
 from ckpttool.jobs.watch import Watcher
-from ckpttool.store import find_checkpoint, open_writer
+from ckpttool.store import StoredScore, find_checkpoint, open_writer
 from ckpttool.store.transaction import disk
 from tests.crashes import counter
-from tests.helpers import THOROUGH
+from tests.helpers import THOROUGH, TINY
 from tests.history.models import deepfacelab_saves, version
 
 FOLDER, FILE, INDEX = "model", "m.safetensors", "m.safetensors.index.json"
@@ -94,6 +95,11 @@ def with_page():
     Path("page.html").write_text("old")
 
 
+def with_faces():
+    init("saehd", FOLDER, options=TINY | {"resolution": 32}, seed=1)
+    draw_faceset(Path("faces"), count=2, size=32, seed=1)
+
+
 def with_export():
     counter.start(FILE)
     Path("m.onnx").write_text("old")
@@ -128,6 +134,15 @@ def training(path, earlier_saves, links=True):
         yield save
 
 
+@contextmanager
+def keeping_the_best(path):
+    """Yield a function that replaces the best save, as `resume-train --eval-data` does."""
+    with open_writer(find_checkpoint(path), overwrite=True, keep=True) as writer:
+        writer.keep_if_best(StoredScore(2.0, "data"))
+        writer.save(version(10, ["encoder"]))
+        yield partial(writer.keep_if_best, StoredScore(1.0, "data"))
+
+
 def _refuse_link(source, target):
     raise PermissionError
 
@@ -160,6 +175,7 @@ CASES = {
     "convert shards in place": Case(f"convert {INDEX} {INDEX} --force --dtype float16", INDEX, sharded, ()),
     "resume-train later": Case(partial(training, earlier_saves=2), FOLDER, A_FOLDER, ()),
     "resume-train without links": Case(partial(training, earlier_saves=2, links=False), FILE, A_FILE, ("full disk",)),
+    "resume-train with a new best": Case(keeping_the_best, FILE, A_FILE),
     "snapshot": Case(f"snapshot {FOLDER} --label x", FOLDER, A_FOLDER),
     "restore": Case(f"restore {FOLDER} s1", FOLDER, partial(saved, FOLDER, 1, 2), ()),
     "prune": Case(f"prune {FOLDER} --apply", FOLDER, newest_damaged),
@@ -179,4 +195,5 @@ if THOROUGH:
 # `Proof` does not fit these, as one changes two model names and the others no model: see test_rename_and_report.py.
 RENAME = Case(f"edit {FOLDER} --rename b", FOLDER, with_history)
 REPORT = Case(f"report {FILE} --output page.html --force", "page.html", with_page)
+PREDICT = Case("predict model --faces faces --output out --limit 2 --engine torch", "out", with_faces)
 EXPORT = Case(f"export {FILE} m.onnx --family {counter.FAMILY} --force", "m.onnx", with_export)

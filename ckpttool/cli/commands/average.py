@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from ckpttool.cli.command import PATH, Command, expand_path, force_option, json_option, models_option
+from ckpttool.cli.command import PATH, Command, expand_paths, force_option, json_option, models_option
 from ckpttool.cli.terminal import print_json, progress_bar
 from ckpttool.cli.views.editing import average_document, print_average
 from ckpttool.jobs.average import average
@@ -38,9 +38,8 @@ def command(paths: tuple[Path, ...], as_json: bool, **choices: Any) -> None:
       ckpt average model model@s4 model@s3 --output smooth
       ckpt average first second --weights 3,1 --output mix.safetensors
     """
-    paths = tuple(Path(each) for path in paths for each in expand_path(str(path)))
     with progress_bar("Averaging") as on_progress:
-        done = average(paths, on_progress=on_progress, **choices)
+        done = average(expand_paths(paths), on_progress=on_progress, **choices)
     if as_json:
         print_json(average_document(done))
     else:

@@ -77,6 +77,10 @@ def _parse_interval(_context: click.Context, _parameter: click.Parameter, given:
     metavar="N",
     help="How many earlier saves to keep in the history.",
 )
+@click.option("--eval-src", type=PATH, metavar="FACES", help="Held-out src faces: score each save, and keep the best.")
+@click.option("--eval-dst", type=PATH, metavar="FACES", help="Held-out dst faces.")
+@click.option("--eval-data", type=PATH, metavar="FILE.npz", help="Held-out arrays, instead of faces.")
+@click.option("--eval-samples", type=whole_number(1), metavar="N", help="Score on only N of the held-out samples.")
 @click.option(
     "--on-collapse",
     type=click.Choice(get_args(OnCollapse)),

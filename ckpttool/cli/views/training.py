@@ -15,7 +15,7 @@ from ckpttool.cli.signals import on_stop_signal
 from ckpttool.cli.terminal import err, notify, say, text
 from ckpttool.engines.loading import TITLES
 from ckpttool.text import quantity
-from ckpttool.train.observer import Observer, Outcome
+from ckpttool.train.observer import Observer, Outcome, SaveScore
 
 _LOG_SECONDS = 10
 _SPEED_WINDOW = 50
@@ -39,6 +39,8 @@ def print_outcome(outcome: Outcome, *, was_stopped: bool) -> None:
         say(f"Preview: {outcome.preview}")
     if outcome.kept:
         say(f"The state from before this run is kept as {outcome.kept}. `ckpt restore` brings it back.")
+    if best := outcome.best:
+        say(f"The best save, of iteration {best.iteration or 0:,}, scores {best.score:#.4g} and is kept as {best.id}.")
 
 
 def warn_of_collapses(outcome: Outcome) -> None:
@@ -88,6 +90,11 @@ class TrainingDisplay(Observer, ExitStack):
     def saved(self, iteration: int) -> None:
         if iteration != self._last and not self.signal:
             err.print(text(f"Saved at iteration {iteration:,}.", "dim"))
+
+    def scored(self, result: SaveScore) -> None:
+        metrics = f"  {_format_losses(result.metrics)}".rstrip()
+        line = f"Held-out score at iteration {result.iteration:,}: {result.score:#.4g}{metrics}"
+        err.print(text(f"{line}  (best so far)", "green") if result.is_best else text(line), soft_wrap=True)
 
     def wants_stop(self) -> bool:
         if self.signal:

@@ -1,5 +1,6 @@
 """AMP, a face-swapping family that can morph a face gradually from dst to src."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -151,6 +152,9 @@ class Amp(ConfigurableSwapFamily):
         morph = ops.where(is_swapped, self.inter_src(self.encoder(inputs["warped_dst"])), dst)
         return named_outputs(*map(self.decoder, (src, dst, morph)))
 
+    def reconstruct(self, inputs: Inputs, random: Randomness) -> Sequence[tuple[Value, Value]]:
+        return self.decoder.decode_jointly(*self._codes(inputs, random))
+
     def onnx_interface(self) -> OnnxInterface:
         return self._dfm_interface(None, morph_value=(1,))
 
@@ -205,7 +209,7 @@ class Amp(ConfigurableSwapFamily):
         """
         o = self.options
         src, dst = self._targets(inputs)
-        (src_image, src_mask), (dst_image, dst_mask) = self.decoder.decode_jointly(*self._codes(inputs, random))
+        (src_image, src_mask), (dst_image, dst_mask) = self.reconstruct(inputs, random)
         windows = dssim_windows(o.resolution)
         # DeepFaceLab's AMP always gives the eyes and mouth priority. An MVE model does if either of its switches is on.
         has_priority = any(o.mve_priorities or [True])

@@ -1,5 +1,6 @@
 """The base classes, inputs and loss terms of the face-swapping families. A "side" is src or dst."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from ckpttool.families.dfl.base import DflFamily
 from ckpttool.families.dfl.options import GAN_SCOPE, SwapOptions
 from ckpttool.families.dfl.previews import swap_sheet
 from ckpttool.families.family import Inputs, OnnxInterface
-from ckpttool.nn import losses, ops
+from ckpttool.nn import Randomness, losses, ops
 from ckpttool.nn.ops import gaussian_blur
 from ckpttool.optim.keys import parse_slot_key
 from ckpttool.tensor import Shape
@@ -30,6 +31,10 @@ class FaceSwapFamily(DflFamily):
     """A family that learns to reconstruct src and dst faces. `predict` returns its `named_outputs`."""
 
     loss_names = ("src", "dst")
+
+    @abstractmethod
+    def reconstruct(self, inputs: Inputs, random: Randomness) -> Sequence[tuple[Value, Value]]:
+        """Encode and decode a batch. Return the picture and the mask of src, then those of dst."""
 
     def preview(self, inputs: Inputs) -> Value:
         return swap_sheet(inputs, self.predict(unwarped(inputs)))

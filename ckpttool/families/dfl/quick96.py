@@ -1,5 +1,6 @@
 """Quick96, a small face-swapping family with a fixed architecture and fixed training settings."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ckpttool.checkpoint import Part
@@ -39,6 +40,9 @@ class Quick96(FaceSwapFamily):
     def predict(self, inputs: Inputs) -> dict[str, Value]:
         return self.generator.predict(inputs)
 
+    def reconstruct(self, inputs: Inputs, random: Randomness) -> Sequence[tuple[Value, Value]]:
+        return self.generator.reconstruct(self.generator.codes(inputs["warped_src"], inputs["warped_dst"]))
+
     def onnx_interface(self) -> OnnxInterface:
         return self._dfm_interface(self.generator.options.archi)
 
@@ -63,7 +67,7 @@ class Quick96(FaceSwapFamily):
         return "belongs to the Quick96 from before June 2020" if is_old_inter or is_old_decoder else None
 
     def _objective(self, inputs: Inputs, random: Randomness) -> Objective:
-        outputs = self.generator.reconstruct(self.generator.codes(inputs["warped_src"], inputs["warped_dst"]))
+        outputs = self.reconstruct(inputs, random)
         window, _ = dssim_windows(_RESOLUTION)
         reported = {}
         for side, (image, mask) in zip(self.loss_names, outputs, strict=True):

@@ -249,6 +249,9 @@ class Saehd(ConfigurableSwapFamily):
     def predict(self, inputs: Inputs) -> dict[str, Value]:
         return self.generator.predict(inputs)
 
+    def reconstruct(self, inputs: Inputs, random: Randomness) -> Sequence[tuple[Value, Value]]:
+        return self.generator.reconstruct(self.generator.codes(inputs["warped_src"], inputs["warped_dst"]))
+
     def onnx_interface(self) -> OnnxInterface:
         return self._dfm_interface(self.options.archi)
 

@@ -98,6 +98,14 @@ class XSeg(DflFamily):
     def predict(self, inputs: Inputs) -> dict[str, Value]:
         return {"mask": ops.sigmoid(self._logits(inputs))}
 
+    def metrics(self, inputs: Inputs) -> dict[str, Value]:
+        """Return the intersection over union of the predicted mask and the label, which is 1 if both are empty."""
+        if self.options.pretrain:
+            return {}
+        found, wanted = (ops.cast(is_face, "float32") for is_face in (self._logits(inputs) > 0, inputs["target"] > 0.5))
+        both, either = (ops.sum(mask, [1, 2, 3]) for mask in (found * wanted, ops.maximum(found, wanted)))
+        return {"iou": ops.where(either > 0, both / ops.maximum(either, 1), 1.0)}
+
     def preview(self, inputs: Inputs) -> Value:
         return mask_sheet(inputs["input"], inputs["target"], self.predict(inputs)["mask"])
 

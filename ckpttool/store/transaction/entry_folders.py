@@ -96,6 +96,15 @@ class TrainingProgress:
 
 
 @dataclass(frozen=True)
+class StoredScore:
+    """A model's score on held-out data. Lower is better."""
+
+    value: float
+    conditions: str
+    """A digest of the samples and of what was measured. Only scores with the same digest can be compared."""
+
+
+@dataclass(frozen=True)
 class EntryRecord:
     """The content of an entry's `entry.json`."""
 
@@ -106,6 +115,7 @@ class EntryRecord:
     files: dict[str, FileDigest]
     progress: TrainingProgress = TrainingProgress()
     label: str | None = None
+    score: StoredScore | None = None
     time: datetime = field(default_factory=lambda: datetime.now(UTC))
 
 
@@ -129,6 +139,7 @@ def read_record(folder: Path) -> EntryRecord | None:
                 "progress": {"iteration": int() | None as iteration, "loss": float() | None as loss},
                 "label": str() | None as label,
                 "time": str(time),
+                **optional,
             } if version <= _VERSION:
                 kept = datetime.fromisoformat(time).astimezone(UTC)
                 return EntryRecord(
@@ -137,8 +148,16 @@ def read_record(folder: Path) -> EntryRecord | None:
                     read_file_digests(files, stem),
                     TrainingProgress(iteration, _finite(loss)),
                     label,
+                    _read_score(optional.get("score")),
                     kept,
                 )
+    return None
+
+
+def _read_score(fields: object) -> StoredScore | None:
+    match fields:
+        case {"value": float(value), "conditions": str(conditions)} if math.isfinite(value):
+            return StoredScore(value, conditions)
     return None
 
 
