@@ -1,6 +1,6 @@
 """Run the benchmarks named on the command line, or all of them.
 
-TMPDIR chooses the disk, which needs 40 GB free for the two `_large` benchmarks.
+TMPDIR chooses the disk, which needs 40 GB free for the `_large` benchmarks.
 """
 
 import os
@@ -14,6 +14,7 @@ from pathlib import Path
 # For each benchmark: its module, and any arguments that its `main` takes after the working folder.
 BENCHMARKS = {
     "files": ("files",),
+    "pytorch_files": ("pytorch_files",),
     "snapshot": ("snapshot",),
     "verify": ("verify",),
     "editing": ("editing",),
@@ -28,6 +29,7 @@ BENCHMARKS = {
     "training_memory": ("training_memory",),
     "precision": ("precision",),
     "snapshot_large": ("snapshot", 10),
+    "pytorch_files_large": ("pytorch_files", 10),
     "reading_large": ("reading_large",),
 }
 

@@ -72,6 +72,13 @@ def require_tensor_names(names: Collection[str]) -> None:
     require_name(max(names, key=len, default=""))
 
 
+def require_expansion(nbytes: int, stored_bytes: int) -> None:
+    """Check the size of a file's tensors. An expanded tensor, or many names for one, can ask for any size."""
+    if nbytes > max(limits.ZIP_FREE_BYTES, limits.ZIP_EXPANSION * stored_bytes):
+        limit = f"the limit of {limits.ZIP_EXPANSION} times its own size"
+        raise ValueError(f"its tensors expand to {nbytes:,} bytes, past {limit}")
+
+
 def require_integer(nbytes: int) -> None:
     require_at_most(nbytes, limits.INTEGER_BYTES, "bytes in an integer")
 

@@ -55,7 +55,7 @@ def average(
 
     Args:
         paths: Two or more models with the same tensors, as in `open_checkpoint`.
-        output: A .safetensors file, an .npy weight file, or a folder for DeepFaceLab's files.
+        output: A .safetensors or .pt file, an .npy weight file, or a folder for DeepFaceLab's files.
         weights: One number for each path. They need not add up to 1, and are equal by default.
         model: The name of one of several models in a folder: one for all the paths, or one for each.
         force: Replace an existing `output`, which then goes into its history.

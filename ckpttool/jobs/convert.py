@@ -77,13 +77,13 @@ def convert(
 
     Args:
         source: The checkpoint to read, as in `open_checkpoint`.
-        target: A .safetensors file, an .npy weight file, or a folder for DeepFaceLab's files.
+        target: A .safetensors or .pt file, an .npy weight file, or a folder for DeepFaceLab's files.
         model: The name of one of several models in the source's folder.
-        to: "safetensors" or "leras" (DeepFaceLab's format), whatever the target's ending.
+        to: "safetensors", "pytorch" or "leras" (DeepFaceLab's format), whatever the target's ending.
         dtype: The type to which floating-point weights are cast, such as "float16", "bfloat16" or `np.float32`.
             By default nothing is cast.
         keep_optimizer: Whether the optimizers' state is written.
-        keep_previews: Whether the preview batch, which holds training pictures, goes into safetensors.
+        keep_previews: Whether the preview batch, which holds training pictures, goes into a single file.
         max_shard_size: The most bytes of tensor data in one safetensors shard.
         force: Whether an existing target is replaced. A model in a folder, or one that is converted in place, goes
             into the history. Any other file is overwritten for good.

@@ -9,8 +9,8 @@ from ckpttool.checkpoint import Checkpoint, distinct
 from ckpttool.errors import InputError
 from ckpttool.formats.leras import LERAS
 from ckpttool.formats.leras.weights import needs_widening
-from ckpttool.formats.registry import format_title
-from ckpttool.formats.safetensors import SAFETENSORS, dropped_names
+from ckpttool.formats.pytorch import PYTORCH
+from ckpttool.formats.safetensors import dropped_names
 from ckpttool.formats.safetensors.document import is_only_tensors
 from ckpttool.formats.source import read_errors
 from ckpttool.progress import OnProgress, ProgressCounter
@@ -88,7 +88,7 @@ def save(
 def stored_tensors(checkpoint: Checkpoint, location: Location) -> list[Tensor]:
     """Return the tensors whose bytes a save writes. A tied tensor may be stored once for all its names."""
     tensors = [tensor for part in checkpoint.parts.values() for tensor in part.tensors.values()]
-    return list(distinct(tensors)) if location.format.name == "pytorch" or dropped_names(checkpoint) else tensors
+    return list(distinct(tensors)) if location.format is PYTORCH or dropped_names(checkpoint) else tensors
 
 
 def counting_progress(checkpoint: Checkpoint, location: Location, on_progress: OnProgress | None) -> Checkpoint:
@@ -100,9 +100,7 @@ def counting_progress(checkpoint: Checkpoint, location: Location, on_progress: O
 def adapt_to_format(checkpoint: Checkpoint, location: Location, keep_previews: bool) -> Checkpoint:
     """Return the checkpoint as it is to be written to `location`, and log a notice of each thing that will change."""
     if checkpoint.omitted:
-        log.warning(
-            "Left out, as %s cannot hold them: %s.", format_title(location.format.name), describe_omitted(checkpoint)
-        )
+        log.warning("Left out, as ckpt cannot convert them: %s.", describe_omitted(checkpoint))
     if location.format is not LERAS:
         if checkpoint.previews is None or keep_previews:
             return checkpoint
@@ -123,8 +121,8 @@ def adapt_to_format(checkpoint: Checkpoint, location: Location, keep_previews: b
 
 
 def carried_over(checkpoint: Checkpoint, origin: Location, target: Location) -> Checkpoint:
-    """Adapt a result computed from `origin` to `target`. A preview batch that the user put in safetensors stays."""
-    return adapt_to_format(checkpoint, target, keep_previews=origin.format is SAFETENSORS)
+    """Adapt a result computed from `origin` to `target`. A preview batch that the user put in a file stays."""
+    return adapt_to_format(checkpoint, target, keep_previews=origin.format is not LERAS)
 
 
 def describe_omitted(checkpoint: Checkpoint) -> str:
@@ -136,8 +134,8 @@ def save_checkpoint(checkpoint: Checkpoint, path: AnyPath, *, to: str | None = N
 
     Args:
         checkpoint: What to write, including its preview batch if it has one.
-        path: A .safetensors file, an .npy weight file, or a folder for DeepFaceLab's files.
-        to: "safetensors" or "leras" (DeepFaceLab's format), whatever the path's ending.
+        path: A .safetensors or .pt file, an .npy weight file, or a folder for DeepFaceLab's files.
+        to: "safetensors", "pytorch" or "leras" (DeepFaceLab's format), whatever the path's ending.
         force: Replace an existing checkpoint, which then goes into the history.
 
     Raises:

@@ -18,7 +18,7 @@ from ckpttool.store.locations.shards import UNSHARDED, Shards, is_index_name
 from ckpttool.store.transaction.prefix import Prefix, refuse_other_spelling
 
 # A user who gives one of these endings expects that format, and would be surprised by a folder of that name.
-_OTHER_ENDINGS = {".bin", ".dfm", ".gguf", ".h5", ".keras", ".onnx", ".pb", ".pt", ".pth", ".tflite", ".zip"}
+_OTHER_ENDINGS = {".dfm", ".gguf", ".h5", ".keras", ".onnx", ".pb", ".tflite", ".zip"}
 
 
 def destination(
@@ -48,14 +48,15 @@ def destination(
 def training_destination(path: Path, checkpoint: Checkpoint, source: Format) -> Location:
     """Return the location for a training run's saves, refusing now what would otherwise fail hours later.
 
-    A model from a DeepFaceLab folder may go to any format. One from safetensors stays safetensors.
+    The ending decides the format. Without a known one, the model keeps the format that it has.
     """
     _refuse_read_only_ending(path)
     if path.suffix.lower() in LERAS.endings:
         raise InputError(
             f"{path}: a .npy file holds one part, not a whole model. Give a folder, or a .safetensors file."
         )
-    return destination(path, checkpoint, source.name if source.write and source is not LERAS else None)
+    keeps_format = source.write and source is not LERAS and not format_by_ending(path)
+    return destination(path, checkpoint, source.name if keeps_format else None)
 
 
 def file_destination(path: Path, to: str | None = None) -> Location:

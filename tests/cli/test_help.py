@@ -66,7 +66,7 @@ def test_a_typo_gets_a_suggestion(ckpt, model, monkeypatch, typed, meant):
     ("typed", "offered"),
     [
         ("re", ["plain,resume-train", "plain,repair", "plain,restore", "plain,report"]),
-        ("convert --d", ["plain,--dtype", "plain,--debug"]),
+        ("convert --d", ["plain,--dtype", "plain,--drop-shared", "plain,--debug"]),
         ("convert --dtype b", ["plain,bfloat16"]),
         ("inspect work", ["file,work"]),
     ],

@@ -105,7 +105,7 @@ def test_it_is_never_written(ckpt, tmp_path):
     before = tree(tmp_path)
     assert "never changes one" in ckpt("convert", path, path, "--force", code=2).err
     assert "does not write .npz" in ckpt("convert", path, tmp_path / "b.npz", code=2).err
-    assert "does not write .pt" in ckpt("convert", path, tmp_path / "b.PT", code=2).err
+    assert "does not write .gguf" in ckpt("convert", path, tmp_path / "b.GGUF", code=2).err
     assert tree(tmp_path) == before
 
 

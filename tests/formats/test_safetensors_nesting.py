@@ -84,6 +84,12 @@ def test_a_dropped_name_can_be_chosen_alone(path, tmp_path):
     assert load_file(tmp_path / "b.safetensors")["b"].tolist() == [0, 1, 2, 3]
 
 
+def test_many_names_for_one_tensor_are_refused(path):
+    save_file({"w": np.zeros(1 << 20, "u1")}, path, {f"copy.{number}": "w" for number in range(300)})
+    with pytest.raises(DamageError, match="its tensors expand to"):
+        open_checkpoint(path)
+
+
 def nested(plain, hint):
     return {"nesting": plain, "types": {"nesting": hint}}
 

@@ -142,7 +142,7 @@ def test_a_layer_of_two_networks_is_saved_in_the_background(tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize("source", ["model", "m.safetensors"])
-@pytest.mark.parametrize("output", ["o.npy", "o.pt", "o.zip"])
+@pytest.mark.parametrize("output", ["o.npy", "o.h5", "o.zip"])
 def test_an_output_that_cannot_hold_the_model_is_refused_before_any_step(ckpt, tmp_path, source, output):
     convert(small.make(tmp_path), tmp_path / "m.safetensors")
     error = ckpt("resume-train", *small.flags(tmp_path / source), "--output", tmp_path / output, code=2).err

@@ -20,7 +20,7 @@ def _parse_numbers(_context: click.Context, _parameter: click.Parameter, given: 
 
 @click.command("average", cls=Command)
 @click.argument("paths", type=PATH, nargs=-1, required=True, metavar="A B...")
-@click.option("--output", type=PATH, required=True, help="A folder, or a file that ends in .safetensors or .npy.")
+@click.option("--output", type=PATH, required=True, help="A folder, or a file that ends in .safetensors, .pt or .npy.")
 @click.option(
     "--weights", metavar="1,2,...", callback=_parse_numbers, help="Each input's weight in the mean.  [default: equal]"
 )

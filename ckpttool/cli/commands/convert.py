@@ -69,9 +69,7 @@ def _parse_metadata(_context: click.Context, _parameter: click.Parameter, pairs:
     help="Set safetensors metadata. An empty value removes the key. Repeatable.",
 )
 @click.option("--drop-shared", is_flag=True, help="Store a tied tensor once, as safetensors' load_model expects.")
-@click.option(
-    "--keep-previews", is_flag=True, help="Include the preview batch in safetensors. It holds training pictures."
-)
+@click.option("--keep-previews", is_flag=True, help="Include the preview batch in a file. It holds training pictures.")
 @click.option(
     "--max-shard-size",
     metavar="SIZE",
@@ -82,13 +80,16 @@ def _parse_metadata(_context: click.Context, _parameter: click.Parameter, pairs:
 @force_option
 @json_option
 def command(src: Path, dst: Path, no_optimizer: bool, as_json: bool, **choices: Any) -> None:
-    """Convert a checkpoint to safetensors or to DeepFaceLab's files.
+    """Convert a checkpoint to safetensors, to PyTorch or to DeepFaceLab's files.
 
     SRC may also be a zipped model folder, Hugging Face shards, a TensorFlow checkpoint or an .npz.
-    The ending of DST sets the format: .safetensors, .npy for one weight file, or else a DeepFaceLab folder.
+    The ending of DST sets the format: .safetensors; .pt, .pth or .bin for PyTorch; .npy for one weight file;
+    or else a DeepFaceLab folder.
 
     \b
     Examples:
+      ckpt convert model.pt model.safetensors
+      ckpt convert last.ckpt ema.pt --part ema --rename-key "^module[.]="
       ckpt convert workspace/model model.safetensors
       ckpt convert model.safetensors restored
       ckpt convert model small.safetensors --dtype float16 --no-optimizer

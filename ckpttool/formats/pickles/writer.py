@@ -7,6 +7,8 @@ DeepFaceLab's NumPy 1.19 lacks. The output is protocol 4, without frames or a me
 import pickle
 import struct
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,14 +24,41 @@ _Pieces: TypeAlias = Iterator[bytes | memoryview]
 """Pieces of a pickle: `bytes` for each opcode with its argument or run of rows, and memoryviews for array data."""
 
 
-def write_pickle(value: Any, sink: Sink) -> None:
+@dataclass(frozen=True)
+class Global:
+    """A class, function or constant that the reader is to import. Never make one from text that a file supplied."""
+
+    module: str
+    name: str
+
+
+@dataclass(frozen=True)
+class Call:
+    """The result of `function(*arguments)`, which is then given the dict `items` and the attributes in `state`."""
+
+    function: Global
+    arguments: tuple[Any, ...] = ()
+    items: dict[Any, Any] | None = None
+    state: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Persistent:
+    """An object outside the pickle, which the reader finds by its persistent `id`."""
+
+    id: Any
+
+
+def write_pickle(value: Any, sink: Sink, protocol: int = 4) -> None:
     """Pickle `value` to `sink`, with each `Tensor` as a NumPy array and each `Table` as a list of lists.
+
+    For protocol 2, `value` must hold no arrays, bytes or sets.
 
     Raises:
         InputError: The pickle would take more steps to read than the reader allows.
         TypeError: The value holds something other than plain data.
     """
-    sink.write(pickle.PROTO + b"\x04")
+    sink.write(pickle.PROTO + bytes([protocol]))
     steps = Budget().steps
     for piece in _pickled(value):
         if isinstance(piece, bytes):
@@ -64,7 +93,12 @@ def _pickled(value: Any) -> _Pieces:
             yield pickle.BININT + struct.pack("<i", value)
         case int():
             digits = value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
-            yield pickle.LONG4 + struct.pack("<i", len(digits)) + digits
+            is_short = len(digits) < 256
+            yield (
+                (pickle.LONG1 if is_short else pickle.LONG4)
+                + len(digits).to_bytes(1 if is_short else 4, "little")
+                + digits
+            )
         case float():
             yield pickle.BINFLOAT + struct.pack(">d", value)
         case str():
@@ -80,6 +114,16 @@ def _pickled(value: Any) -> _Pieces:
             yield from _marked(pickle.EMPTY_SET, sorted(value, key=repr), pickle.ADDITEMS)
         case dict():
             yield from _marked(pickle.EMPTY_DICT, (item for pair in value.items() for item in pair), pickle.SETITEMS)
+        case Global():
+            yield _global(value.module, value.name)
+        case Call():
+            yield from chain(_pickled(value.function), _pickled(value.arguments), [pickle.REDUCE])
+            if value.items:
+                yield from _marked(b"", chain(*value.items.items()), pickle.SETITEMS)
+            if value.state:
+                yield from chain(_pickled(value.state), [pickle.BUILD])
+        case Persistent():
+            yield from chain(_pickled(value.id), [pickle.BINPERSID])
         case _:
             raise TypeError(f"a checkpoint cannot hold a {type(value).__name__}")
 

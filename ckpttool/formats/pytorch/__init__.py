@@ -3,6 +3,7 @@
 `reader` leads through the steps: `files` finds the pickle and the storages, `objects` makes plain data and tensors of
 the pickle, and `parts` divides those into parts. `views` reads a tensor's values. `distributed` does the same for a
 folder of chunks. `imports`, `optimizers` and `dtypes` hold what is known about each of those subjects.
+`writer` writes a file, in which `model_state` places what a model from another framework has besides its tensors.
 """
 
 from pathlib import Path
@@ -11,7 +12,7 @@ from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import DamageCode, DamageError, InputError
 from ckpttool.formats.format import Files, Format
 from ckpttool.formats.signatures import is_legacy_pytorch, is_pytorch_zip, is_zip
-from ckpttool.formats.source import Source, list_folder
+from ckpttool.formats.source import Content, Source, list_folder
 from ckpttool.formats.zips import open_archive
 
 _METADATA, _CHUNKS = ".metadata", ".distcp"
@@ -33,6 +34,12 @@ def _read(files: Files) -> Checkpoint:
     from ckpttool.formats.pytorch.reader import read_pytorch  # only a PyTorch file needs these modules
 
     return read_pytorch(files.source(), files.path.stem)
+
+
+def _write(checkpoint: Checkpoint, path: Path) -> dict[str, Content]:
+    from ckpttool.formats.pytorch.writer import write_pytorch
+
+    return write_pytorch(checkpoint, path)
 
 
 def _read_distributed(files: Files) -> Checkpoint:
@@ -66,6 +73,7 @@ PYTORCH = Format(
     endings=(".pt", ".pth", ".bin"),
     recognises=is_pytorch,
     read=_read,
+    write=_write,
     title="PyTorch",
 )
 

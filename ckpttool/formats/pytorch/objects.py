@@ -124,7 +124,7 @@ class Resolver:
         if name.startswith(("torch._utils._rebuild_", "torch._tensor._rebuild_")):
             return self._rebuilt(name.partition("._rebuild_")[2], record.arguments, depth)
         if name.startswith("numpy.") and (array := self._numpy(record)) is not None:
-            return array
+            return Instance("numpy.ndarray", array) if isinstance(array, Tensor) else array
         match name, record.arguments, record.state:
             case nesting.ORDERED_DICT | nesting.COUNTER, _, state:
                 attributes = plain(self.resolve(state, depth + 1)) if isinstance(state, dict) else {}

@@ -10,7 +10,7 @@ import numpy as np
 
 from ckpttool import limits
 from ckpttool.checkpoint import Checkpoint, Omitted, Part, Role, whole_number
-from ckpttool.formats.bounds import Quota, require_at_most, require_name, require_state
+from ckpttool.formats.bounds import Quota, require_at_most, require_expansion, require_name, require_state
 from ckpttool.formats.pytorch.optimizers import is_optimizer, with_roles
 from ckpttool.nesting import ABSENT, Instance, Reference, bare
 from ckpttool.tensor import Tensor
@@ -50,10 +50,7 @@ def into_parts(value: Any, name: str, path: Path, stored_bytes: int) -> Checkpoi
     if divider.other.tensors:
         parts[_OTHER] = divider.other
     checkpoint = Checkpoint(parts, iteration=_iteration(value, role), omitted=tuple(divider.omitted), nesting=nesting)
-    # An expanded tensor, or many names for one, can ask for any number of bytes.
-    if checkpoint.nbytes > max(limits.ZIP_FREE_BYTES, limits.ZIP_EXPANSION * stored_bytes):
-        limit = f"the limit of {limits.ZIP_EXPANSION} times its own size"
-        raise ValueError(f"its tensors expand to {checkpoint.nbytes:,} bytes, past {limit}")
+    require_expansion(checkpoint.nbytes, stored_bytes)
     require_state(checkpoint)
     return with_roles(checkpoint)
 

@@ -8,6 +8,7 @@ from ckpttool.checkpoint import Checkpoint
 from ckpttool.formats.bounds import within_limits
 from ckpttool.formats.pytorch.files import budget_for, load_legacy, load_zip
 from ckpttool.formats.pytorch.imports import beyond_tensors
+from ckpttool.formats.pytorch.model_state import with_model_state
 from ckpttool.formats.pytorch.parts import into_parts
 from ckpttool.formats.pytorch.views import Storage, View
 from ckpttool.formats.signatures import is_legacy_pytorch, unrecognised
@@ -32,7 +33,7 @@ def read_pytorch(source: Source, name: str) -> Checkpoint:
     else:
         raise unrecognised(source)
     with within_limits(source):
-        checkpoint = into_parts(loaded.value, name, source.path, source.size)
+        checkpoint = with_model_state(into_parts(loaded.value, name, source.path, source.size), source.path)
     return replace(checkpoint, globals=beyond_tensors(loaded.names), unused=tuple(map(_as_bytes, loaded.unused)))
 
 

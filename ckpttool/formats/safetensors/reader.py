@@ -9,7 +9,7 @@ from typing import Any
 from ckpttool import limits
 from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.errors import DamageCode, DamageError
-from ckpttool.formats.bounds import MALFORMED, load_json, require_at_most, require_state
+from ckpttool.formats.bounds import MALFORMED, load_json, require_at_most, require_expansion, require_state
 from ckpttool.formats.safetensors import header
 from ckpttool.formats.safetensors.document import described, require_version
 from ckpttool.formats.safetensors.header import Entry, read_header
@@ -55,6 +55,7 @@ def _checked_checkpoint(
     with _metadata_errors(path):
         checkpoint = _build_checkpoint(path, name, entries, metadata, is_whole=is_whole)
         require_state(checkpoint)
+        require_expansion(checkpoint.nbytes, sum(entry.length for entry in entries.values()))
     return checkpoint
 
 

@@ -13,7 +13,13 @@ import xxhash
 from ckpttool import limits
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import InputError
-from ckpttool.formats.bounds import require_json, require_state, require_tensor_names, too_large_to_write
+from ckpttool.formats.bounds import (
+    require_expansion,
+    require_json,
+    require_state,
+    require_tensor_names,
+    too_large_to_write,
+)
 from ckpttool.formats.safetensors import header
 from ckpttool.formats.safetensors.document import FIRST_VERSION, VERSION, describe
 from ckpttool.formats.safetensors.ties import dropped_names, tied_names
@@ -90,19 +96,20 @@ def split(checkpoint: Checkpoint, shard_bytes: int | None) -> list[Shard]:
     Each has at most `shard_bytes` of tensor data, except that a larger tensor gets a shard of its own. None gives a
     single shard. The last one describes the model and has every digest, so a shard from another save is detected.
     """
-    tensors = _named_tensors(checkpoint)
+    tensors, dropped = _named_tensors(checkpoint), dropped_names(checkpoint)
     try:
         require_state(checkpoint)
         document, arrays = describe(checkpoint)
         require_tensor_names(tensors := tensors | arrays)
+        stored = {name: tensor for name, tensor in tensors.items() if name not in dropped}
+        require_expansion(checkpoint.nbytes, sum(tensor.nbytes for tensor in stored.values()))
     except ValueError as error:
         raise too_large_to_write(error) from error
     if ties := tied_names(checkpoint):
         document["ties"] = ties
-    for name in dropped_names(checkpoint):
-        del tensors[name]
+    if dropped:
         document["version"] = VERSION
-    *groups, last = _groups(tensors, shard_bytes or math.inf)
+    *groups, last = _groups(stored, shard_bytes or math.inf)
     count = len(groups) + 1
     if count > limits.SHARDS:
         raise InputError(f"That would make more than {limits.SHARDS:,} shards. Choose a larger --max-shard-size.")
