@@ -28,6 +28,7 @@ BENCHMARKS = {
     "training_engines": ("training_engines",),
     "training_memory": ("training_memory",),
     "precision": ("precision",),
+    "growth": ("growth",),
     "snapshot_large": ("snapshot", 10),
     "pytorch_files_large": ("pytorch_files", 10),
     "reading_large": ("reading_large",),

@@ -21,6 +21,7 @@ from .jobs.diff import diff as diff
 from .jobs.edit import edit as edit
 from .jobs.eval import evaluate as evaluate
 from .jobs.export import export as export
+from .jobs.grow import grow as grow
 from .jobs.init import init as init
 from .jobs.inspect import inspect as inspect
 from .jobs.log import history as history

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
-from typing import Any, Generic, Self, TypeAlias, TypeVar, cast, overload
+from typing import Any, ClassVar, Generic, Self, TypeAlias, TypeVar, cast, overload
 
 import numpy as np
 
@@ -222,6 +222,9 @@ class Options:
     Raises:
         InputError: If a value is not allowed, or the values conflict.
     """
+
+    growable: ClassVar[tuple[str, ...]] = ()
+    """The fixed options that `ckpt grow` can raise."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         self.values: dict[str, Any] = {}

@@ -67,6 +67,7 @@ SPECIMENS = {
     "Edit": lambda model: ckpttool.edit(model, iteration=5),
     "Saved": lambda model: ckpttool.edit(model, iteration=5).saved,
     "Average": lambda model: ckpttool.average([model, model], "mean"),
+    "Growth": lambda model: ckpttool.grow(model, "wider", options={"e_dims": 6}),
     "Report": lambda model: ckpttool.write_report(model, "report.html"),
     "Prediction": lambda model: ckpttool.predict(model, "out", faces=FACE_PATHS["dst"], limit=1, engine="torch"),
     "Evaluation": lambda model: ckpttool.evaluate(model, **FACE_PATHS, samples=1, worst=1, engine="torch"),
@@ -121,6 +122,7 @@ JSON_LINES = {
     "diff": ["model@s1 model"],
     "edit": ["model --set batch_size=3 --output edited"],
     "average": ["model model@s1 --output mean"],
+    "grow": ["model --set e_dims=6 --output wider"],
 }
 # These hold a model's own names.
 MAPS = {"options", "metadata", "losses", "metrics"}

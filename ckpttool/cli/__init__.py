@@ -38,6 +38,7 @@ _SECTIONS = {
         "diff": "Show how two models differ.",
         "edit": "Change options, names or whole parts.",
         "average": "Average the weights of several models.",
+        "grow": "Make a larger model from a trained one.",
         "report": "Write an HTML report on a model.",
     },
     "Using a model": {

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ckpttool import limits
-from ckpttool.checkpoint import Checkpoint
 from ckpttool.engines.recording.writer import declared_shape
 from ckpttool.errors import InputError
 from ckpttool.families.registry import AnyFamily
@@ -15,8 +14,8 @@ from ckpttool.jobs.saving import check_file_output
 from ckpttool.models.recording import record_model
 from ckpttool.options import choice, validate
 from ckpttool.progress import OnProgress, ProgressCounter
-from ckpttool.store import AnyPath, Location, write_atomically
-from ckpttool.verification.checks import check_checkpoint
+from ckpttool.store import AnyPath, write_atomically
+from ckpttool.verification.checks import read_undamaged
 
 _ENDINGS = (".dfm", ".onnx")
 
@@ -76,7 +75,7 @@ def export(
             raise InputError(f"{output}: an export is one file. Give a name that ends in .dfm or .onnx.")
     location = find_source(path, model)
     check_file_output(output, location.path, force)
-    file = record_model(_checked(location, on_progress), location, family, dtype)
+    file = record_model(read_undamaged(location, on_progress, reads_optimizers=False), location, family, dtype)
     if file.nbytes > limits.ONNX_BYTES:
         fits_in_half = dtype == "float32" and file.nbytes < 2 * limits.ONNX_BYTES
         raise InputError(
@@ -95,14 +94,3 @@ def export(
         log.warning("This model swaps no faces, so DeepFaceLive cannot use it. The usual ending for it is .onnx.")
     inputs, outputs = ({name: declared_shape(node) for name, node in of.items()} for of in (file.inputs, file.outputs))
     return Export(output, file.nbytes, inputs, outputs)
-
-
-def _checked(location: Location, on_progress: OnProgress | None) -> Checkpoint:
-    """Read a checkpoint as `verify` does, except for its optimizers' values. Raise the first damage to its values."""
-    checked = check_checkpoint(location, on_progress, reads_optimizers=False)
-    for finding in checked.findings:
-        if finding.spoils_part:
-            raise finding.damage
-        if finding.is_damage:
-            log.warning("%s", finding.damage)
-    return checked.checkpoint

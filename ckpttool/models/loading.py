@@ -200,7 +200,10 @@ def _refuse_reshaping(before: Options, changes: Mapping[str, Any], parts: Collec
         old = before.values[name]
         value = changes.get(name, old)
         if value != old and option.fixed:
-            raise InputError(f"{name} was fixed at {old} when the model was made. For another, use `ckpt init`.")
+            advice = "For another, use `ckpt init`."
+            if name in before.growable and value > old:
+                advice = f"`ckpt grow PATH --set {name}={value} --output NEW` makes a larger model from this one."
+            raise InputError(f"{name} was fixed at {old} when the model was made. {advice}")
         if value != old and option.shapes in parts:
             raise InputError(f"{name} fixes the shapes of {option.shapes}. To change it, add --reinit {option.shapes}.")
 

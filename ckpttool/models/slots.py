@@ -80,11 +80,12 @@ def fresh_slot(slot: Slot, key: str, checkpoint: Checkpoint, network: str) -> Te
     """Return the initial value of the slot of `network` that is stored under `key`. An average starts as its weight."""
     if slot.name == EMA:
         return checkpoint.parts[network].tensors[slot.weight]
-    old, value = checkpoint.parts[slot.optimizer].tensors[key], _starting_value(slot, checkpoint)
+    old, value = checkpoint.parts[slot.optimizer].tensors[key], starting_value(slot, checkpoint)
     return Tensor.deferred(old.dtype, old.shape, lambda: np.full(old.shape, value, old.dtype))
 
 
-def _starting_value(slot: Slot, checkpoint: Checkpoint) -> float:
+def starting_value(slot: Slot, checkpoint: Checkpoint) -> float:
+    """Return the value that each element of a rule's slot has in a fresh optimizer."""
     name = rule_name(checkpoint.parts[slot.optimizer], checkpoint.options)
     if name is None or slot.is_average:
         return 0

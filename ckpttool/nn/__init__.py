@@ -4,6 +4,7 @@ Building a model, listing its weights, and `init`, `save` and `load` need no eng
 when something first computes. docs/layers.md is the manual.
 
     weight.py           `Weight`: a shape and a value, which becomes an engine's variable on first use
+    axes.py             `Channels` and `Axes`: what a weight's axes mean, so that a layer can grow
     saveable.py         `Saveable`: init, save and load, for modules and optimizers
     module.py           `Module`: a tree of layers, which names its weights
     layers.py           the layers' base classes, `Dense`, `TLU` and `ScaleAdd`

@@ -10,8 +10,9 @@ import numpy as np
 
 from ckpttool.engines import Value
 from ckpttool.nn import initializers, modes, ops
+from ckpttool.nn.axes import Channels
 from ckpttool.nn.initializers import Initializer
-from ckpttool.nn.layers import SIZE, SIZE_OR_ZERO, KernelLayer, KernelOptions
+from ckpttool.nn.layers import SIZE, SIZE_OR_ZERO, KernelLayer, KernelOptions, as_channels
 from ckpttool.nn.module import Module
 from ckpttool.options import exact_choice, integer, strict, validate
 
@@ -71,16 +72,17 @@ class Conv2D(_Convolution):
 
     def __init__(
         self,
-        in_ch: int,
-        out_ch: int,
+        in_ch: int | Channels,
+        out_ch: int | Channels,
         kernel_size: int,
         strides: int = 1,
         padding: Padding = "SAME",
         dilations: int = 1,
         **options: Unpack[KernelOptions],
     ) -> None:
-        in_ch, out_ch = validate("in_ch", in_ch, SIZE), validate("out_ch", out_ch, SIZE)
-        super().__init__(in_ch, out_ch, kernel_size, strides, (in_ch, out_ch), **options)
+        inputs, outputs = as_channels("in_ch", in_ch), as_channels("out_ch", out_ch)
+        super().__init__(inputs.size, outputs.size, kernel_size, strides, (inputs.size, outputs.size), **options)
+        self._describe_axes(inputs, outputs)
         self._dilation, self._padding = _window(self.kernel_size, dilations, padding)
 
     def _convolve(self, x: Value, kernel: Value) -> Value:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ckpttool.engines import Value
 from ckpttool.nn import initializers, ops
+from ckpttool.nn.axes import Axes, Channels
 from ckpttool.nn.initializers import Initializer
 from ckpttool.nn.modes import apply_bias, apply_kernel
 from ckpttool.nn.module import Module
@@ -19,6 +20,11 @@ from ckpttool.tensor import DType, Shape
 SIZE = strict(int, integer(1))
 SIZE_OR_ZERO = strict(int, integer(0))
 _FLAG = strict(bool, boolean)
+
+
+def as_channels(argument: str, given: int | Channels) -> Channels:
+    """Validate a layer's number of inputs or outputs. A plain number stands for channels with the default layout."""
+    return given if isinstance(given, Channels) else Channels(validate(argument, given, SIZE))
 
 
 def _float_dtype(given: Any) -> DType:
@@ -107,6 +113,12 @@ class KernelLayer(Layer):
         bias = self._new_weight((outputs,), bias_initializer, argument="bias_initializer")
         self.bias = bias if validate("use_bias", use_bias, _FLAG) else None
 
+    def _describe_axes(self, inputs: Channels, outputs: Channels) -> None:
+        """Record that the kernel's last two axes are these inputs and outputs, which lets the layer grow."""
+        self.weight.axes = Axes(inputs, outputs)
+        if self.bias is not None:
+            self.bias.axes = Axes(None, outputs)
+
     def _apply_kernel(self, product: Callable[[Value, Value], Value], x: Value) -> Value:
         kernel = self.weight.value()
         return apply_kernel(product, x, kernel if self._wscale is None else kernel * self._wscale)
@@ -133,10 +145,15 @@ class Dense(KernelLayer):
         InputError: If an argument has the wrong type or is out of range.
     """
 
-    def __init__(self, in_ch: int, out_ch: int, maxout_ch: int = 0, **options: Unpack[KernelOptions]) -> None:
-        in_ch, self.out_ch = validate("in_ch", in_ch, SIZE), validate("out_ch", out_ch, SIZE)
+    def __init__(
+        self, in_ch: int | Channels, out_ch: int | Channels, maxout_ch: int = 0, **options: Unpack[KernelOptions]
+    ) -> None:
+        inputs, outputs = as_channels("in_ch", in_ch), as_channels("out_ch", out_ch)
+        in_ch, self.out_ch = inputs.size, outputs.size
         self._pieces = max(validate("maxout_ch", maxout_ch, SIZE_OR_ZERO), 1)
         super().__init__((in_ch, self.out_ch * self._pieces), self.out_ch, 1 / math.sqrt(in_ch), **options)
+        if self._pieces == 1:
+            self._describe_axes(inputs, outputs)
 
     def forward(self, x: Value) -> Value:
         y = self._apply_kernel(ops.matmul, x)

@@ -10,6 +10,7 @@ from ckpttool import seeding
 from ckpttool.engines import Engine, TensorFlowOnlyError, Value, Variable, current_engine
 from ckpttool.errors import InputError
 from ckpttool.nn import initializers, modes, ops
+from ckpttool.nn.axes import Axes
 from ckpttool.nn.initializers import Initializer
 from ckpttool.tensor import Array, Shape, Tensor
 
@@ -30,6 +31,7 @@ class Weight:
 
     Attributes:
         is_updated: Whether a computation has called `update`.
+        axes: What its axes mean, if its layer can grow.
 
     Raises:
         InputError: If the initializer is unknown, or cannot fill this shape.
@@ -48,6 +50,7 @@ class Weight:
         self.initializer = initializers.resolve(initializer, self.shape)
         self.trainable = trainable
         self.is_updated = False
+        self.axes: Axes | None = None
         self._variable: Variable = None
         self._engine: Engine | None = None
         seed = seeding.new_seed()

@@ -1,5 +1,6 @@
 """The full check of a stored checkpoint: its files, its structure, every tensor's values, and its loss history."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,6 +26,8 @@ from ckpttool.verification.collapse import find_collapse, last_iteration
 from ckpttool.verification.findings import Finding, fit_findings, import_findings, lost_part
 from ckpttool.verification.remedies import with_remedies
 from ckpttool.verification.scan import Scan, scan_parts, scan_tensor
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,17 @@ class CheckResult:
 def findings_of(location: Location, on_progress: OnProgress | None = None) -> list[Finding]:
     """Return everything that is wrong with a checkpoint, errors first."""
     return check_checkpoint(location, on_progress).findings
+
+
+def read_undamaged(location: Location, on_progress: OnProgress | None, *, reads_optimizers: bool = True) -> Checkpoint:
+    """Read a checkpoint as `verify` does. Raise the first damage to its values, and warn of a collapse or torn save."""
+    checked = check_checkpoint(location, on_progress, reads_optimizers=reads_optimizers)
+    for finding in checked.findings:
+        if finding.spoils_part:
+            raise finding.damage
+        if finding.is_damage:
+            log.warning("%s", finding.damage)
+    return checked.checkpoint
 
 
 @holding_files()

@@ -160,6 +160,7 @@ def test_file_commands_load_no_slow_library(model, tmp_path):
         ["convert", REFERENCE / "tf1-checkpoint", tmp_path / "tf1.safetensors"],
         ["convert", model, tmp_path / "m.safetensors", "--dtype", "float16"],
         ["init", "saehd", tmp_path / "new", *set_flags(TINY)],
+        ["grow", model, "--set", "e_dims=6", "--set", "resolution=96", "--output", tmp_path / "grown"],
     ]
     script = f"""
 import sys

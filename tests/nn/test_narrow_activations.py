@@ -6,13 +6,17 @@ import pytest
 from ckpttool.engines import current_engine, use_engine
 from ckpttool.families.dfl.autoencoder import Architecture, Decoder, Encoder
 from ckpttool.nn import ops
+from ckpttool.nn.axes import Channels
 from ckpttool.nn.modes import mixed_precision
 
 
 def autoencode(archi, dtype):
     """Return a small autoencoder's picture and mask as one vector, and its gradients as another."""
     archi, engine = Architecture.parse(archi), current_engine()
-    networks = encoder, decoder = Encoder(archi, 32, 2, name="encoder"), Decoder(archi, 16, 2, 2, name="decoder")
+    networks = encoder, decoder = (
+        Encoder(archi, 32, 2, name="encoder"),
+        Decoder(archi, Channels(16), 2, 2, name="decoder"),
+    )
     for network in networks:
         network.init(seed=1)
     images = ops.constant(np.random.default_rng(0).random((2, 32, 32, 3), "f4"))

@@ -1,4 +1,4 @@
-"""The results of `ckpt edit` and `ckpt average`, on the screen and as JSON."""
+"""The results of `ckpt edit`, `ckpt average` and `ckpt grow`, on the screen and as JSON."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -10,6 +10,7 @@ from ckpttool.cli.views.history import print_kept
 from ckpttool.formats.registry import format_title
 from ckpttool.jobs.average import Average
 from ckpttool.jobs.edit import Edit
+from ckpttool.jobs.grow import Growth
 from ckpttool.jobs.saving import Saved
 
 
@@ -26,6 +27,21 @@ def print_average(done: Average) -> None:
     _print_saved(done.saved, lines)
 
 
+def print_growth(done: Growth) -> None:
+    old, new = done.parameters
+    lines = [f"{key}: {option_change(pair)}" for key, pair in done.options.items()]
+    _print_saved(done.saved, [*lines, f"parameters: {old:,} -> {new:,}"])
+    if done.exact:
+        say("Its outputs are those of the source. Train it on, so that the new weights learn.")
+    elif "resolution" in done.options:
+        say("At the new resolution its outputs are not those of the source. Train it before you use it.")
+    else:
+        say(
+            "Its outputs are those of the source at morph 0 and 1. In between, one channel of the code may come from "
+            f"the other inter, because inter_dims is not a multiple of {done.options['inter_dims'].a}."
+        )
+
+
 def edit_document(done: Edit) -> dict[str, Any]:
     changes = {"options": options_document(done.options), "changes": list(_changes(done))}
     return asdict(done.saved) | changes
@@ -34,6 +50,11 @@ def edit_document(done: Edit) -> dict[str, Any]:
 def average_document(done: Average) -> dict[str, Any]:
     inputs = list(map(asdict, done.inputs))
     return asdict(done.saved) | {"inputs": inputs, "base": done.base, "tensors": done.tensors}
+
+
+def growth_document(done: Growth) -> dict[str, Any]:
+    sizes = {"options": options_document(done.options), "parameters": done.parameters._asdict()}
+    return asdict(done.saved) | sizes | {"exact": done.exact}
 
 
 def _changes(done: Edit) -> Iterator[str]:

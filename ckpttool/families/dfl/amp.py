@@ -1,6 +1,7 @@
 """AMP, a face-swapping family that can morph a face gradually from dst to src."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,7 @@ from ckpttool.families.family import Inputs, Objective, OnnxInterface
 from ckpttool.families.training_options import BATCH_SIZE
 from ckpttool.formats.leras.inherited_options import inherited_options
 from ckpttool.nn import Dense, Module, Randomness, losses, ops
+from ckpttool.nn.axes import Channels
 from ckpttool.options import Option, boolean, integer, number
 
 _ARCHITECTURE = Architecture.parse("df-udt")
@@ -41,6 +43,7 @@ class AmpOptions(SwapOptions):
     """AMP's options, in the order in which they are stored. docs/families.md describes them."""
 
     mve_only = (*SwapOptions.mve_only, "adabelief", "masked_training")
+    growable = ("resolution", "ae_dims", "inter_dims", "e_dims", "d_dims", "d_mask_dims")
     resolution = Option(224, integer(32, 4096), fixed=True)
     face_type = Option("wf", SWAP_FACE_TYPE, fixed=True)
     models_opt_on_gpu = Option(True, boolean)
@@ -77,6 +80,16 @@ class AmpOptions(SwapOptions):
         """
         return self.adabelief is not None
 
+    @property
+    def bottleneck(self) -> Channels:
+        """The encoder's outputs. The inters never train, so new ones could not learn if their weights there were 0."""
+        return Channels(self.ae_dims, starts_at_zero=True)
+
+    @property
+    def code(self) -> Channels:
+        """The decoder's inputs, which the morph splits between the two inters."""
+        return Channels(self.inter_dims, is_split=True)
+
     def check(self) -> None:
         if self.resolution % (step := _ARCHITECTURE.resolution_step):
             raise InputError(f"resolution is {self.resolution}, but AMP needs a multiple of {step}.")
@@ -89,7 +102,7 @@ class _Encoder(Encoder):
 
     def __init__(self, options: AmpOptions) -> None:
         super().__init__(_ARCHITECTURE, options.resolution, options.e_dims, name="encoder")
-        self.dense1 = Dense(self.out_size, options.ae_dims)
+        self.dense1 = Dense(self.outputs, options.bottleneck)
 
     def forward(self, images: Value) -> Value:
         return self.dense1(super().forward(images))
@@ -101,7 +114,7 @@ class _Projection(Module):
     def __init__(self, options: AmpOptions, name: str) -> None:
         super().__init__(name=name)
         self.side = options.resolution // 32
-        self.dense2 = Dense(options.ae_dims, self.side**2 * options.inter_dims)
+        self.dense2 = Dense(options.bottleneck, replace(options.code, side=self.side))
 
     def forward(self, vectors: Value) -> Value:
         return ops.unflatten(self.dense2(vectors), self.side)
@@ -130,7 +143,7 @@ class Amp(ConfigurableSwapFamily):
         self.inter_src = self.add(_Projection(o, "inter_src"))
         self.inter_dst = self.add(_Projection(o, "inter_dst"))
         self.decoder = self.add(
-            Decoder(_ARCHITECTURE, o.inter_dims, o.d_dims, o.d_mask_dims, name="decoder", mask_first=True)
+            Decoder(_ARCHITECTURE, o.code, o.d_dims, o.d_mask_dims, name="decoder", mask_first=True)
         )
         settings = optimizer_settings(o.lr_dropout, o.clipgrad)
         rule = "rmsprop" if o.adabelief is False else "adabelief"

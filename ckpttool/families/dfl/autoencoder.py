@@ -6,13 +6,14 @@ Do not rename or reorder the attributes that hold layers.
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
 from ckpttool.engines import Value
 from ckpttool.nn import Conv2D, Dense, Module, ops
+from ckpttool.nn.axes import Channels
 from ckpttool.nn.convolutions import convolve_side_by_side
 from ckpttool.nn.modes import with_narrow_activations
 
@@ -54,7 +55,7 @@ class Architecture:
 class Downscale(Module):
     """A strided 5 × 5 convolution that halves the resolution."""
 
-    def __init__(self, archi: Architecture, in_ch: int, out_ch: int) -> None:
+    def __init__(self, archi: Architecture, in_ch: int | Channels, out_ch: int | Channels) -> None:
         self.archi = archi
         self.conv1 = Conv2D(in_ch, out_ch, 5, strides=2)
 
@@ -65,10 +66,10 @@ class Downscale(Module):
 class Upscale(Module):
     """A sub-pixel convolution that doubles the resolution."""
 
-    def __init__(self, archi: Architecture, in_ch: int, out_ch: int, name: str | None = None) -> None:
+    def __init__(self, archi: Architecture, in_ch: Channels, out_ch: Channels, name: str | None = None) -> None:
         super().__init__(name=name)
         self.archi = archi
-        self.conv1 = Conv2D(in_ch, 4 * out_ch, 3)
+        self.conv1 = Conv2D(in_ch, replace(out_ch, blocks=4), 3)
 
     def forward(self, x: Value) -> Value:
         return ops.depth_to_space(self.archi.activate(self.conv1(x), 0.1), 2)
@@ -77,11 +78,11 @@ class Upscale(Module):
 class Residual(Module):
     """Two 3 × 3 convolutions with a skip connection."""
 
-    def __init__(self, archi: Architecture, channels: int, name: str | None = None) -> None:
+    def __init__(self, archi: Architecture, channels: Channels, name: str | None = None) -> None:
         super().__init__(name=name)
         self.archi = archi
-        self.conv1 = Conv2D(channels, channels, 3)
-        self.conv2 = Conv2D(channels, channels, 3)
+        self.conv1 = Conv2D(channels, channels.count, 3)
+        self.conv2 = Conv2D(channels.count, channels, 3)
 
     def forward(self, x: Value) -> Value:
         return self.archi.activate(x + self.conv2(self.archi.activate(self.conv1(x), 0.2)), 0.2)
@@ -90,7 +91,7 @@ class Residual(Module):
 class DownscaleStack(Module):
     """A sequence of `Downscale` blocks."""
 
-    def __init__(self, archi: Architecture, widths: Sequence[int]) -> None:
+    def __init__(self, archi: Architecture, widths: Sequence[int | Channels]) -> None:
         self.downs = [Downscale(archi, *channels) for channels in pairwise(widths)]
 
     def forward(self, x: Value) -> Value:
@@ -98,24 +99,30 @@ class DownscaleStack(Module):
 
 
 class Encoder(Module):
-    """Strided convolutions that turn each picture into a flat vector of `out_size` values."""
+    """Strided convolutions that turn each picture into a flat vector, whose layout is `outputs`."""
 
     def __init__(self, archi: Architecture, resolution: int, width: int, *, name: str) -> None:
         super().__init__(name=name)
         self.archi = archi
-        self.out_size = 8 * width * (resolution // (32 if archi.deep else 16)) ** 2
+        # New channels must not disturb the normalisation, so they start at zero. That lowers the mean square, and the
+        # normalisation amplifies the old ones. Amplifying them beforehand keeps even the effect of its epsilon the
+        # same, but only a leaky ReLU lets a factor through.
+        maps = Channels(8 * width, starts_at_zero=archi.normalized)
+        side = resolution // (32 if archi.deep else 16)
+        self.outputs = replace(maps, side=side, keeps_mean_square=archi.normalized)
+        maps = replace(maps, keeps_mean_square=archi.normalized and not archi.cosine)
         self.blocks: tuple[Module, ...]
         if archi.deep:
             self.down1: Module = Downscale(archi, 3, width)
-            self.res1 = Residual(archi, width)
+            self.res1 = Residual(archi, Channels(width))
             self.down2 = Downscale(archi, width, 2 * width)
             self.down3 = Downscale(archi, 2 * width, 4 * width)
             self.down4 = Downscale(archi, 4 * width, 8 * width)
-            self.down5 = Downscale(archi, 8 * width, 8 * width)
-            self.res5 = Residual(archi, 8 * width)
+            self.down5 = Downscale(archi, 8 * width, maps)
+            self.res5 = Residual(archi, maps)
             self.blocks = (self.down1, self.res1, self.down2, self.down3, self.down4, self.down5, self.res5)
         else:
-            self.down1 = DownscaleStack(archi, [3, width, 2 * width, 4 * width, 8 * width])
+            self.down1 = DownscaleStack(archi, [3, width, 2 * width, 4 * width, maps])
             self.blocks = (self.down1,)
 
     def forward(self, images: Value) -> Value:
@@ -131,15 +138,15 @@ class Inter(Module):
     """
 
     def __init__(
-        self, archi: Architecture, resolution: int, in_size: int, bottleneck: int, out_ch: int, *, name: str
+        self, archi: Architecture, resolution: int, inputs: Channels, bottleneck: int, out_ch: int, *, name: str
     ) -> None:
         super().__init__(name=name)
-        self.in_side = resolution // (32 if archi.deep else 16)
+        self.in_side = inputs.side
         self.side = resolution // (32 if archi.doubled else 16)
         self.out_side = self.side if archi.deep else 2 * self.side
-        self.dense1 = Dense(in_size, bottleneck)
-        self.dense2 = Dense(bottleneck, self.side**2 * out_ch)
-        self.upscale1 = None if archi.deep else Upscale(archi, out_ch, out_ch)
+        self.dense1 = Dense(inputs, bottleneck)
+        self.dense2 = Dense(bottleneck, Channels(out_ch, side=self.side))
+        self.upscale1 = None if archi.deep else Upscale(archi, Channels(out_ch), Channels(out_ch))
 
     def forward(self, vectors: Value) -> Value:
         codes = ops.unflatten(self.dense2(self.dense1(vectors)), self.side)
@@ -153,20 +160,20 @@ class Decoder(Module):
     """
 
     def __init__(
-        self, archi: Architecture, in_ch: int, width: int, mask_width: int, *, name: str, mask_first: bool = False
+        self, archi: Architecture, code: Channels, width: int, mask_width: int, *, name: str, mask_first: bool = False
     ) -> None:
         super().__init__(name=name)
         factors = (8, 8, 4, 2) if archi.deep else (8, 4, 2)
-        image_widths = [factor * width for factor in factors]
-        mask_widths = [factor * mask_width for factor in factors]
-        self.ups = [Upscale(archi, *ch, f"upscale{i}") for i, ch in enumerate(pairwise([in_ch, *image_widths]))]
+        image_widths = [Channels(factor * width) for factor in factors]
+        mask_widths = [Channels(factor * mask_width) for factor in factors]
+        self.ups = [Upscale(archi, *ch, f"upscale{i}") for i, ch in enumerate(pairwise([code, *image_widths]))]
         self.residuals = [Residual(archi, ch, f"res{i}") for i, ch in enumerate(image_widths)]
-        self.mask_ups = [Upscale(archi, *ch, f"upscalem{i}") for i, ch in enumerate(pairwise([in_ch, *mask_widths]))]
+        self.mask_ups = [Upscale(archi, *ch, f"upscalem{i}") for i, ch in enumerate(pairwise([code, *mask_widths]))]
         image_end = [Conv2D(2 * width, 3, 1, name="out_conv")]
         mask_end: list[Module] = [Conv2D(mask_width if archi.doubled else 2 * mask_width, 1, 1, name="out_convm")]
         if archi.doubled:
             image_end += [Conv2D(2 * width, 3, 3, name=f"out_conv{i}") for i in (1, 2, 3)]
-            mask_end.insert(0, Upscale(archi, 2 * mask_width, mask_width, f"upscalem{len(factors)}"))
+            mask_end.insert(0, Upscale(archi, mask_widths[-1], Channels(mask_width), f"upscalem{len(factors)}"))
         self.ends = [*mask_end, *image_end] if mask_first else [*image_end, *mask_end]  # sets their order in the file
         self.image_end, self.mask_end = tuple(image_end), tuple(mask_end)
 

@@ -11,7 +11,7 @@ from ckpttool.families.dfl.base import DflFamily
 from ckpttool.families.dfl.options import GAN_SCOPE, SwapOptions
 from ckpttool.families.dfl.previews import swap_sheet
 from ckpttool.families.family import Inputs, OnnxInterface
-from ckpttool.nn import Randomness, losses, ops
+from ckpttool.nn import Randomness, Saveable, losses, ops
 from ckpttool.nn.ops import gaussian_blur
 from ckpttool.optim.keys import parse_slot_key
 from ckpttool.tensor import Shape
@@ -56,6 +56,10 @@ class ConfigurableSwapFamily(FaceSwapFamily):
 
     default_rule = "adabelief"
     options: SwapOptions
+
+    def possible_networks(self) -> dict[str, Saveable]:
+        """Return `networks`, and any that are switched off but must grow with them, because their files stay."""
+        return self.networks
 
     @classmethod
     def upgrade_options(cls, checkpoint: Checkpoint) -> dict[str, Any]:

@@ -31,7 +31,8 @@ from ckpttool.families.dfl.options import (
 from ckpttool.families.dfl.upgrade import has_key, unsupported_layout
 from ckpttool.families.family import Inputs, Objective, OnnxInterface
 from ckpttool.families.training_options import BATCH_SIZE
-from ckpttool.nn import Module, Randomness, losses, ops
+from ckpttool.nn import Module, Randomness, Saveable, losses, ops
+from ckpttool.nn.axes import Channels
 from ckpttool.nn.ops import apply_jointly
 from ckpttool.optim import Optimizer
 from ckpttool.options import Option, boolean, choice, integer, number
@@ -56,6 +57,7 @@ def _archi(given: Any) -> str:
 class SaehdOptions(SwapOptions):
     """SAEHD's options, in the order in which they are stored. docs/families.md describes them."""
 
+    growable = ("resolution", "ae_dims", "e_dims", "d_dims", "d_mask_dims")
     resolution = Option(128, integer(32, 4096), fixed=True)
     face_type = Option("f", SWAP_FACE_TYPE, fixed=True)
     models_opt_on_gpu = Option(True, boolean)
@@ -144,10 +146,10 @@ class Generator(ABC):
 
     def _inter(self, name: str, out_ch: int) -> Inter:
         o = self.options
-        return Inter(o.architecture, o.resolution, self.encoder.out_size, o.ae_dims, out_ch, name=name)
+        return Inter(o.architecture, o.resolution, self.encoder.outputs, o.ae_dims, out_ch, name=name)
 
-    def _decoder(self, name: str, in_ch: int) -> Decoder:
-        return Decoder(self.options.architecture, in_ch, self.options.d_dims, self.options.d_mask_dims, name=name)
+    def _decoder(self, name: str, code: Channels) -> Decoder:
+        return Decoder(self.options.architecture, code, self.options.d_dims, self.options.d_mask_dims, name=name)
 
 
 class Df(Generator):
@@ -159,8 +161,8 @@ class Df(Generator):
     def __init__(self, options: SaehdOptions) -> None:
         super().__init__(options)
         self.inter = self._inter("inter", options.ae_dims)
-        self.decoder_src = self._decoder("decoder_src", options.ae_dims)
-        self.decoder_dst = self._decoder("decoder_dst", options.ae_dims)
+        self.decoder_src = self._decoder("decoder_src", Channels(options.ae_dims))
+        self.decoder_dst = self._decoder("decoder_dst", Channels(options.ae_dims))
         self.networks = (self.encoder, self.inter, self.decoder_src, self.decoder_dst)
 
     def codes(self, src: Value, dst: Value) -> Codes:
@@ -172,6 +174,9 @@ class Df(Generator):
 
     def reconstruct(self, codes: Codes) -> Sequence[tuple[Value, Value]]:
         return self.decoder_src(codes.src), self.decoder_dst(codes.dst)
+
+    def new_code_discriminator(self) -> CodeDiscriminator:
+        return CodeDiscriminator(self.options.ae_dims, self.inter.out_side, name="dis")
 
 
 class Liae(Generator):
@@ -185,7 +190,8 @@ class Liae(Generator):
         super().__init__(options)
         self.inter_ab = self._inter("inter_AB", 2 * options.ae_dims)
         self.inter_b = self._inter("inter_B", 2 * options.ae_dims)
-        self.decoder_src = self.decoder_dst = self.decoder = self._decoder("decoder", 4 * options.ae_dims)
+        self.decoder = self._decoder("decoder", Channels(2 * options.ae_dims, blocks=2))
+        self.decoder_src = self.decoder_dst = self.decoder
         self.networks = (self.encoder, self.inter_ab, self.inter_b, self.decoder)
 
     def codes(self, src: Value, dst: Value) -> Codes:
@@ -230,8 +236,7 @@ class Saehd(ConfigurableSwapFamily):
         networks = list(map(self.add, generator.networks))
         self.code_discriminator = self.discriminator = None
         if o.true_face_power and isinstance(generator, Df):
-            code_discriminator = CodeDiscriminator(o.ae_dims, generator.inter.out_side, name="dis")
-            self.code_discriminator = self.add(code_discriminator, "code_discriminator")
+            self.code_discriminator = self.add(generator.new_code_discriminator(), "code_discriminator")
         if o.gan_power:
             discriminator = PatchDiscriminator(o.gan_patch_size, o.gan_dims, name=o.gan_scope or "D_src")
             self.discriminator = self.add(discriminator, "GAN")
@@ -279,6 +284,11 @@ class Saehd(ConfigurableSwapFamily):
     def _has_priority(self) -> bool:
         """Whether the loss gives extra weight to the eyes or the mouth."""
         return any(self.options.mve_priorities or [self.options.eyes_mouth_prio])
+
+    def possible_networks(self) -> dict[str, Saveable]:
+        if isinstance(self.generator, Df) and not self.code_discriminator:
+            return self.networks | {"code_discriminator": self.generator.new_code_discriminator()}
+        return self.networks
 
     def restarted_parts(self, previous: Mapping[str, Any]) -> Collection[str] | None:
         """Restart when pretraining ends, with new inters. The encoder and the decoders are kept."""

@@ -1,7 +1,9 @@
 """Adam and its variants, as Glow and TensorFlow 1 implement them."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 from ckpttool.engines import Value
 from ckpttool.nn import ops
@@ -20,6 +22,7 @@ class _AdamBase(Rule):
     `corrected` multiplies B into the rate.
     """
 
+    divisors: ClassVar[Mapping[str, int]] = {"v": 2, "u": 1}
     beta1: Beta = 0.9
     beta2: Beta = 0.999
     epsilon: Epsilon = None

@@ -1,7 +1,8 @@
 """Gradient descent, plain and with two kinds of momentum."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from ckpttool.engines import Value
 from ckpttool.nn import ops
@@ -53,6 +54,7 @@ class NormMomentum(Rule):
 
     name = "normmomentum"
     slots = ("a", "n")
+    divisors: ClassVar[Mapping[str, int]] = {"n": 0}
     momentum: Beta = 0.9
     norm: Annotated[float, positive] = 10.0
 

@@ -1,6 +1,8 @@
 """Rules that divide by the recent size of the gradient, without bias correction: RMSprop, AdaBelief and MaxProp."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 from ckpttool.engines import Value
 from ckpttool.nn import ops
@@ -24,6 +26,7 @@ class RMSprop(Rule):
 
     name = "rmsprop"
     slots = ("acc",)
+    divisors: ClassVar[Mapping[str, int]] = {"acc": 2}
     rho: Beta = 0.9
     epsilon: Epsilon = None
 
@@ -54,6 +57,7 @@ class AdaBelief(Rule):
 
     name = "adabelief"
     slots = ("ms", "vs")
+    divisors: ClassVar[Mapping[str, int]] = {"vs": 2}
     beta1: Beta = 0.9
     beta2: Beta = 0.999
     epsilon: Epsilon = None
@@ -77,6 +81,7 @@ class MaxProp(Rule):
 
     name = "maxprop"
     slots = ("u",)
+    divisors: ClassVar[Mapping[str, int]] = {"u": 1}
     beta2: Beta = 0.999
     epsilon: Epsilon = None
 

@@ -1,6 +1,7 @@
 """`Rule`, the base class of update rules, and the option types and epsilons that the built-in rules share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, TypeAlias
 
@@ -42,6 +43,8 @@ class Rule(Validated, ABC):
         name: The rule's name, as in `--set optimizer=NAME`.
         slots: The names of its slots, in letters and digits. "ema" and "emacount" are reserved.
         optional_slots: The slots that it does not keep under some options.
+        divisors: The slots by which it divides the step, each with the power of the gradient that it follows: 2 for a
+            mean square. `ckpt grow` uses this to keep the first steps of new weights short.
         default_lr: The learning rate if none is given.
         moves_listed_rows_only: Whether the rows that a sparse gradient leaves out keep their values. Otherwise they
             take the step for a gradient of 0.
@@ -51,6 +54,7 @@ class Rule(Validated, ABC):
     name: ClassVar[str]
     slots: ClassVar[tuple[str, ...]] = ()
     optional_slots: ClassVar[tuple[str, ...]] = ()
+    divisors: ClassVar[Mapping[str, int]] = {}
     default_lr: ClassVar[float] = 1e-3
     moves_listed_rows_only: ClassVar[bool] = False
     takes_train_its: ClassVar[bool] = False
