@@ -101,6 +101,41 @@ class Omitted:
 
 
 @dataclass(frozen=True)
+class GraphValue:
+    """An input or an output of an exported graph.
+
+    Attributes:
+        dtype: The name of its type, or None if it is not a tensor.
+        shape: Each axis's length or, if that is free, its name or None. None if not even the axes are declared.
+    """
+
+    name: str
+    dtype: str | None
+    shape: tuple[int | str | None, ...] | None
+
+
+@dataclass(frozen=True)
+class Signature:
+    """How to run the graph of an ONNX file.
+
+    Attributes:
+        inputs: What it takes, in order.
+        outputs: What it returns, in order.
+        kind: The family that it was exported from, such as "SAEHD", or None if the file does not show that.
+        resolution: The side of the pictures that a face model takes, or None for any other model.
+        opset: The version of the standard operators.
+        producer: The program that wrote the file.
+    """
+
+    inputs: tuple[GraphValue, ...]
+    outputs: tuple[GraphValue, ...]
+    kind: str | None
+    resolution: int | None
+    opset: int | None
+    producer: str | None
+
+
+@dataclass(frozen=True)
 class Part:
     """One network's weights, or one optimizer's state. Parts are frozen: `map` makes a changed copy.
 
@@ -186,6 +221,8 @@ class Checkpoint:
         globals: The dotted names that loading the file with PyTorch would import, beyond tensors and plain containers.
             They describe the file that was read, and are never written.
         unused: Bytes of the file that no part holds, such as those of omitted tensors. Reading them checks their CRC.
+        layers_with_code: The layers of a Keras model that hold Python code, such as a Lambda. Never written either.
+        signature: The inputs and outputs of an ONNX file's graph. Never written either.
     """
 
     parts: dict[str, Part]
@@ -203,6 +240,8 @@ class Checkpoint:
     nesting: Any = None
     globals: tuple[str, ...] = ()
     unused: tuple[Tensor, ...] = ()
+    layers_with_code: tuple[str, ...] = ()
+    signature: Signature | None = None
 
     @property
     def parameters(self) -> int:

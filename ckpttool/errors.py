@@ -21,6 +21,7 @@ class DamageCode(StrEnum):
     NOT_A_CHECKPOINT = "not-a-checkpoint"
     UNSAFE_PICKLE = "unsafe-pickle"
     FOREIGN_CLASS = "foreign-class"
+    LAMBDA_LAYER = "lambda-layer"
     CHANGED = "changed"
     # A save that did not finish
     ORPHAN_TEMP = "orphan-temp"

@@ -44,11 +44,15 @@ ZIP_EXPANSION = 200  # times the zip's own size, if it expands to more than ZIP_
 ZIP_FREE_BYTES = 256_000_000
 NPY_HEADER_BYTES = 10_000  # NumPy's own bound
 
-# TensorFlow
+# TensorFlow and ONNX
 PROTOBUF_FIELDS = 1_000_000
 
 # ONNX
 ONNX_BYTES = 2**31 - 1  # Protobuf's own bound
+
+# The process that runs the HDF5 library
+HDF5_STEP_SECONDS = 3  # of processor time, for one group, dataset or row of chunks
+HDF5_MEMORY_BYTES = 600_000_000
 
 # Faces
 # For each this many bytes of pictures, a faceset.pak gets another PICKLE_STEPS and PICKLE_TEXT_BYTES.

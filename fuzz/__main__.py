@@ -19,12 +19,14 @@ match sys.argv:
         sys.exit(f"Usage: python -m fuzz {'|'.join(TARGETS)} [-max_total_time=60]")
 
 corpus.mkdir(parents=True, exist_ok=True)
-for number, seed in enumerate(SEEDS[name]()):
+seeds = list(SEEDS[name]())
+for number, seed in enumerate(seeds):
     (corpus / f"seed-{number}").write_bytes(seed)
 logging.disable()
 warnings.simplefilter("error")  # a warning is a failure, because a user would see it
 
 with tempfile.TemporaryDirectory() as folder:
-    bounds = ["-max_len=8192", "-timeout=20", "-rss_limit_mb=1000", f"-artifact_prefix={corpus}-"]
+    longest = max(8192, *map(len, seeds))
+    bounds = [f"-max_len={longest}", "-timeout=20", "-rss_limit_mb=1000", f"-artifact_prefix={corpus}-"]
     atheris.Setup([program, *bounds, *flags, str(corpus)], lambda data: attempt(name, data, Path(folder)))
     atheris.Fuzz()

@@ -1,5 +1,6 @@
 """Small valid inputs that make up the fuzzer's initial corpus."""
 
+import io
 import pickle
 import tempfile
 from collections import OrderedDict
@@ -7,10 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import cv2
+import h5py
 import numpy as np
+from onnx import helper, numpy_helper
 
 from tests.data.facesets import face_jpeg, pak_of, plain_jpeg
-from tests.paths import FOLDERS
+from tests.paths import FOLDERS, REFERENCE
 
 _PIXELS = np.zeros((8, 8, 3), np.uint8)
 _MASK = cv2.imencode(".png", _PIXELS[..., 0])[1]
@@ -44,4 +47,33 @@ def summaries() -> Iterator[bytes]:
     yield b"== Current iteration: 3 ==\r\n==-- Model Options --==\r\n== a: [1, (2.5, {'b': None})] =="
 
 
-SEEDS = {"pickle": pickles, "jpeg": jpegs, "pak": paks, "summary": summaries}
+def keras_files() -> Iterator[bytes]:
+    yield from (path.read_bytes() for path in sorted((REFERENCE / "keras").iterdir()))
+    with h5py.File(stream := io.BytesIO(), "w") as file:
+        file.create_dataset("layers/dense/vars/0", data=np.ones((4, 3), ">f4"), compression="gzip", chunks=(2, 2))
+    yield stream.getvalue()
+
+
+def onnx_files() -> Iterator[bytes]:
+    weights = [helper.make_tensor(f"w{code}", code, [1, 2], [1, 200]) for code in (1, 7, 10, 11)]
+    raw = numpy_helper.from_array(np.ones(3, "f4"), "raw")
+    x, y = (helper.make_tensor_value_info(name, 1, ["N", 8, 8, 3]) for name in ("in_face:0", "out_mask:0"))
+    branch = helper.make_graph([], "branch", [], [x], [raw])
+    nodes = [helper.make_node("Constant", [], ["c"], value=raw), helper.make_node("If", ["c"], [y.name], g=branch)]
+    model = helper.make_model(helper.make_graph(nodes, "graph", [x], [y], [raw, *weights]))
+    helper.set_model_props(model, {"ckpt_version": "1", "iteration": "20", "family": "XSeg"})
+    yield model.SerializeToString()
+    for key, value in {"location": "m.onnx", "offset": "2", "length": "12"}.items():
+        model.graph.initializer[0].external_data.add(key=key, value=value)
+    model.graph.initializer[0].data_location = 1
+    yield model.SerializeToString()
+
+
+SEEDS = {
+    "pickle": pickles,
+    "jpeg": jpegs,
+    "pak": paks,
+    "summary": summaries,
+    "keras": keras_files,
+    "onnx": onnx_files,
+}

@@ -3,13 +3,18 @@
 import io
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from ckpttool import Checkpoint, InputError
 from ckpttool.data.faceset import open_faceset
+from ckpttool.formats.format import Files, Format
+from ckpttool.formats.keras import KERAS
 from ckpttool.formats.leras import data_dat, summary, weights
+from ckpttool.formats.onnx import ONNX
 from ckpttool.formats.pickles.reader import salvage_dict
 from ckpttool.formats.safetensors import write_safetensors
+from ckpttool.formats.signatures import unrecognised
 from ckpttool.formats.source import Source
 
 
@@ -60,11 +65,20 @@ def summary_text(path: Path) -> None:
     assert summary.read_summary(Source.at(path)).iteration == data_dat.stored_iteration(checkpoint)
 
 
+def tensors(format: Format, path: Path) -> None:
+    """Read the input in a format, and write all its tensors as safetensors."""
+    if not format.recognises(source := Source.at(path)):
+        raise unrecognised(source)
+    write_safetensors(format.read(Files(path, {})), _Sink())
+
+
 TARGETS: dict[str, tuple[str, Callable[[Path], None]]] = {
     "pickle": ("data.dat", pickle_index),
     "jpeg": ("face.jpg", faces),
     "pak": ("faceset.pak", faces),
     "summary": ("summary.txt", summary_text),
+    "keras": ("m.h5", partial(tensors, KERAS)),
+    "onnx": ("m.onnx", partial(tensors, ONNX)),
 }
 
 

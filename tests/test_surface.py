@@ -33,7 +33,7 @@ RELEASED = json.loads(SURFACE.read_bytes())
 HOW_TO_RECORD = "Document them, then record them: CKPT_RECORD=1 pytest tests/test_surface.py"
 PRIVATE_ARGUMENTS = {
     ckpttool.repair: {"on_plan"},
-    ckpttool.Checkpoint: {"previews", "extras", "omitted"},
+    ckpttool.Checkpoint: {"previews", "extras", "omitted", "layers_with_code", "signature"},
     ckpttool.Part: {"path", "roles"},
     nn.Randomness: {"share", "shares"},
 }
@@ -100,7 +100,14 @@ FACE_WORDS = shlex.join(map(str, FACE_FLAGS))
 HELD_OUT_WORDS = shlex.join(f"--eval-{side}={path}" for side, path in FACE_PATHS.items())
 # Between them, a command's lines bring out all its keys.
 JSON_LINES = {
-    "inspect": ["model --stats --values --graph --match iters", "lost", "two", shlex.quote(str(TF1)), "odd.npz"],
+    "inspect": [
+        "model --stats --values --graph --match iters",
+        "lost",
+        "two",
+        shlex.quote(str(TF1)),
+        "odd.npz",
+        shlex.quote(str(REFERENCE / "exports" / "amp.dfm")),
+    ],
     "convert": ["odd.npz odd.safetensors"],
     "resume-train": [
         f"model --steps 0 {FACE_WORDS}",

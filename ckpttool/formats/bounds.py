@@ -7,7 +7,7 @@ The checks raise ValueError, since they do not know the file. A reader turns tha
 import json
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, takewhile
@@ -48,6 +48,12 @@ class Quota:
             require_at_most(self.spent, self.limit, self.what)
 
 
+def expansion_quota(file_bytes: int) -> Quota:
+    """Return the quota for the tensors of a file in which they may be compressed or overlap. It is that of a zip."""
+    most = max(limits.ZIP_FREE_BYTES, limits.ZIP_EXPANSION * file_bytes)
+    return Quota(most, f"bytes of tensors for a file of {file_bytes:,} bytes")
+
+
 def require_depth(depth: int) -> None:
     if depth >= limits.NESTING:
         raise ValueError(f"it nests deeper than the limit of {limits.NESTING} levels")
@@ -63,8 +69,23 @@ def require_shape(shape: Collection[Any], *, is_dense: bool = True) -> None:
     require_at_most(values, limits.TENSOR_VALUES, "values in a tensor")
 
 
-def require_name(name: str | bytes) -> None:
+def require_name(name: Sized) -> None:
     require_at_most(len(name), limits.NAME_CHARACTERS, "characters in a name")
+
+
+class NameCheck:
+    """A function that returns a name that a reader has put together, or raises if it or all of them are too long.
+
+    A file stores a scope once, and the names of many tensors repeat it.
+    """
+
+    def __init__(self) -> None:
+        self._characters = Quota(limits.HEADER_BYTES, "characters in names")
+
+    def __call__(self, name: str) -> str:
+        require_name(name)
+        self._characters.spend(len(name))
+        return name
 
 
 def require_tensor_names(names: Collection[str]) -> None:

@@ -3,15 +3,17 @@
 from pathlib import Path
 
 from ckpttool.formats.format import Format
+from ckpttool.formats.keras import KERAS
 from ckpttool.formats.leras import LERAS
 from ckpttool.formats.npz import NPZ
+from ckpttool.formats.onnx import ONNX
 from ckpttool.formats.pytorch import DISTRIBUTED, PYTORCH
 from ckpttool.formats.safetensors import SAFETENSORS
 from ckpttool.formats.source import Source
 from ckpttool.formats.tensorflow import TENSORFLOW
 
 # The first format that claims a file gets it.
-FORMATS: list[Format] = [DISTRIBUTED, PYTORCH, NPZ, TENSORFLOW, SAFETENSORS, LERAS]
+FORMATS: list[Format] = [DISTRIBUTED, PYTORCH, NPZ, TENSORFLOW, SAFETENSORS, LERAS, KERAS, ONNX]
 
 
 def writable_formats() -> dict[str, Format]:

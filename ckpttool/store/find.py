@@ -136,8 +136,6 @@ def _where_else(folder: Path) -> str:
             return f"Did you mean {inner}?"
     if single := next((name for name in names if name.endswith((".zip", *known_endings()))), None):
         return f"To open one file, name it, as in {folder / single}."
-    if any(name.endswith(".h5") for name in names):
-        return "Its Keras .h5 files are from DeepFaceLab 1, which ckpt does not read."
     return "Give the folder with the files named like NAME_SAEHD_data.dat."
 
 

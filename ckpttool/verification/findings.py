@@ -10,6 +10,7 @@ from typing import Literal
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import DamageCode, DamageError, InputError
 from ckpttool.families.registry import build, family_of
+from ckpttool.formats.keras.config import lambda_layers
 from ckpttool.formats.leras.weights import is_optimizer, is_optimizer_name
 from ckpttool.formats.pytorch.imports import foreign_classes, unsafe_pickle
 from ckpttool.models.fit import is_discriminator, mismatches, missing_part
@@ -98,9 +99,11 @@ def structural_findings(location: Location, stored: ReadResult) -> list[Finding]
 
 
 def import_findings(location: Location, checkpoint: Checkpoint) -> list[Finding]:
-    """Return the findings about what a PyTorch file would import: an error for code, and a warning for classes."""
+    """Return the findings about what PyTorch or Keras would import or run to load the file."""
     code, classes = (check(location.path, checkpoint.globals) for check in (unsafe_pickle, foreign_classes))
-    return [*([Finding("error", code)] if code else []), *([Finding("warning", classes)] if classes else [])]
+    lambdas = lambda_layers(location.path, checkpoint.layers_with_code)
+    warnings = [Finding("warning", damage) for damage in (classes, lambdas) if damage]
+    return [Finding("error", code), *warnings] if code else warnings
 
 
 def fit_findings(location: Location, checkpoint: Checkpoint) -> Iterator[Finding]:

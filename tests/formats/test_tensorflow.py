@@ -10,8 +10,8 @@ from safetensors.numpy import load_file
 
 from ckpttool import DamageError, InputError, open_checkpoint, save_checkpoint
 from ckpttool.engines.tensorflow.loading import tf
+from ckpttool.formats.protobuf import varint
 from ckpttool.formats.roles import roles_from_names
-from ckpttool.formats.tensorflow.protobuf import varint
 from ckpttool.formats.tensorflow.table import expand_snappy, extend_crc, masked
 from tests.helpers import exact, tree, unpickle
 from tests.paths import REFERENCE

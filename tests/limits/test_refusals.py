@@ -172,5 +172,5 @@ def test_a_sound_model_fits_under_the_cap(capped, model, tmp_path):
 
 def test_the_manual_states_every_limit():
     page = (Path(__file__).parents[2] / "docs" / "limits.md").read_text("utf-8")
-    stated = re.findall(r"^\| `([A-Z_]+)` \| ([\d,]+) \|", page, re.MULTILINE)
+    stated = re.findall(r"^\| `([A-Z\d_]+)` \| ([\d,]+) \|", page, re.MULTILINE)
     assert {name: int(value.replace(",", "")) for name, value in stated} == LIMITS

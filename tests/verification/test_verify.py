@@ -1,7 +1,9 @@
 """The findings of `verify`, for each kind of damage and each format."""
 
+import gzip
 import pickle
 import shutil
+import tarfile
 import zipfile
 from dataclasses import replace
 
@@ -113,8 +115,11 @@ def test_a_lost_block_across_two_chunks_and_less_than_a_block(ckpt, tmp_path):
 FOREIGN = {
     "Git LFS pointer": LFS_POINTER.encode(),
     "web page": b"<!DOCTYPE html><title>Google Drive - Virus scan warning</title>",
-    "Keras": b"\x89HDF\r\n\x1a\n" + bytes(99),
-    ".dfm": b"\x08\x07\x12\x07tf2onnx",
+    "GGUF": b"GGUF\3\0\0\0" + bytes(99),
+    "TensorFlow Lite": b"\x1c\0\0\0TFL3" + bytes(99),
+    "Flax": b"\x81\xa6params\x80",
+    "gzip archive": gzip.compress(b"weights"),
+    "tar archive": tarfile.TarInfo("weights").tobuf(tarfile.GNU_FORMAT),
 }
 
 
@@ -129,9 +134,15 @@ def test_a_foreign_file_is_identified(ckpt, tmp_path, kind, name):
     assert [path.name for path in tmp_path.iterdir()] == [name]
 
 
+def test_an_export_in_the_place_of_a_network(ckpt, model):
+    file_of(model, "encoder").write_bytes((REFERENCE / "exports" / "amp.dfm").read_bytes())
+    [finding] = findings(ckpt, model)
+    assert (finding["code"], ".dfm" in finding["message"]) == ("not-a-checkpoint", True)
+
+
 def test_a_folder_of_deepfacelab_1(ckpt, model):
     file_of(model, "encoder").unlink()
-    (model / "tiny_SAEHD_encoder.h5").write_bytes(FOREIGN["Keras"])
+    (model / "tiny_SAEHD_encoder.h5").write_bytes(b"\x89HDF\r\n\x1a\n" + bytes(99))
     assert named(ckpt, model) == {("error", "not-a-checkpoint", "tiny_SAEHD_encoder.h5")}
 
 

@@ -59,6 +59,8 @@ def command(
       a .safetensors file, or Hugging Face shards by their index or folder
       a TensorFlow checkpoint: its folder, prefix, .index or data shard
       a SavedModel: its folder or saved_model.pb
+      a Keras file: .keras, .weights.h5, .h5
+      an ONNX file: .onnx, .dfm
       an .npz
       PATH@REF, an entry of a model's history as `ckpt log` lists them
 

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from ckpttool.arithmetic.excerpt import excerpt_of
 from ckpttool.arithmetic.statistics import statistics_of
-from ckpttool.checkpoint import Checkpoint, Part, TensorRole
+from ckpttool.checkpoint import Checkpoint, Part, Signature, TensorRole
 from ckpttool.cli.terminal import text
 from ckpttool.cli.views.findings import finding_document
 from ckpttool.cli.views.history import recent_entries
@@ -43,6 +43,8 @@ def overview(inspection: Inspection) -> Group:
     sections = [_heading(inspection)]
     if checkpoint.parts:
         sections.append(_parts(checkpoint))
+    if checkpoint.signature:
+        sections.append(_signature(checkpoint.signature))
     if checkpoint.omitted:
         omitted = some_of(list(map(str, checkpoint.omitted)))
         sections.append(Text.assemble(("Not convertible  ", "bold"), text(omitted)))
@@ -97,6 +99,8 @@ def inspection_document(
         ],
         "omitted": list(map(asdict, checkpoint.omitted)),
     }
+    if checkpoint.signature:
+        document |= asdict(checkpoint.signature)
     return document if layers is None else document | {"layers": list(map(asdict, layers))}
 
 
@@ -125,6 +129,9 @@ def _heading(inspection: Inspection) -> RenderableType:
     checkpoint, options = inspection.checkpoint, inspection.checkpoint.options
     name = _shown_name(checkpoint.name) if checkpoint.family else inspection.path.name
     kind = [checkpoint.family, options.get("archi"), f"{options['resolution']} px" if "resolution" in options else None]
+    if signature := checkpoint.signature:
+        side = signature.resolution
+        kind = [signature.kind, signature.kind and checkpoint.metadata.get("architecture"), side and f"{side} px"]
     title = [
         text(name, "bold cyan"),
         text(" ".join(str(word) for word in kind if word), "bold"),
@@ -145,6 +152,21 @@ def _parts(checkpoint: Checkpoint) -> Table:
         content = _optimizer(checkpoint, part) if part.role == "optimizer" else _dtypes(part)
         table.add_row(text(part.name), f"{len(part.tensors):,}", parameters, decimal(part.nbytes), content)
     return table
+
+
+def _signature(signature: Signature) -> Group:
+    table = _table("Graph", "Name", "Type", "Shape")
+    for direction, values in (("input", signature.inputs), ("output", signature.outputs)):
+        for value in values:
+            shape = "unknown" if value.shape is None else f"[{', '.join(map(_axis, value.shape))}]"
+            table.add_row(direction, text(value.name), text(value.dtype or "", "dim"), text(shape))
+    facts = [signature.opset and f"opset {signature.opset}", signature.producer and f"written by {signature.producer}"]
+    return Group(table, text(", ".join(str(fact) for fact in facts if fact), "dim"))
+
+
+def _axis(axis: int | str | None) -> str:
+    """Return an axis's length or name. The names that tf2onnx makes up for free axes, such as unk__217, say nothing."""
+    return "?" if axis is None or str(axis).startswith("unk__") else str(axis)
 
 
 def _optimizer(checkpoint: Checkpoint, part: Part) -> Text:

@@ -13,11 +13,11 @@ from ckpttool import limits
 from ckpttool.checkpoint import Checkpoint, Omitted
 from ckpttool.errors import DamageCode, DamageError, InputError
 from ckpttool.formats.bounds import Quota, require_at_most, require_name, require_shape, resolve_dtype
+from ckpttool.formats.protobuf import Message, take, varint
 from ckpttool.formats.roles import by_role, partitioned_variables, roles_from_names
 from ckpttool.formats.signatures import require_content
 from ckpttool.formats.source import Source, require_shards
 from ckpttool.formats.tensorflow.objects import GRAPH_KEY, roles_from_graph
-from ckpttool.formats.tensorflow.protobuf import Message, take, varint
 from ckpttool.formats.tensorflow.table import extend_crc, is_table, masked, read_table
 from ckpttool.tensor import Array, DType, Shape, Tensor
 
@@ -109,10 +109,10 @@ class _Bundle:
             roles = roles_from_names({name: tensor.shape for name, tensor in tensors.items()})
         return by_role(tensors, roles, omitted, self.index.path)
 
-    def _entry(self, key: bytes) -> Message:
+    def _entry(self, key: bytes) -> Message[bytes]:
         return Message(self.entries[key], self.fields)
 
-    def _shard(self, entry: Message) -> Source:
+    def _shard(self, entry: Message[bytes]) -> Source:
         """Return the shard that holds an entry's data, after checking that it is long enough."""
         shard = self.shards[entry.number(_SHARD)]
         if entry.number(_OFFSET) + entry.number(_SIZE) > shard.size:
@@ -121,7 +121,7 @@ class _Bundle:
             raise DamageError(shard.path, DamageCode.TRUNCATED, "the file is cut short")
         return shard
 
-    def _tensor(self, name: str, entry: Message, dtype: DType) -> Tensor:
+    def _tensor(self, name: str, entry: Message[bytes], dtype: DType) -> Tensor:
         """Return an entry's lazy tensor, which checks its CRC when it is read."""
         shard = self._shard(entry)
         tensor = shard.tensor(entry.number(_OFFSET), dtype, _shape(entry))
@@ -140,7 +140,7 @@ class _Bundle:
 
         return replace(tensor, chunks=chunks)
 
-    def _slices(self, name: str, entry: Message, dtype: DType) -> _Slices:
+    def _slices(self, name: str, entry: Message[bytes], dtype: DType) -> _Slices:
         shape, pieces = _shape(entry), []
         for piece in entry.messages(_SLICES):
             extents = [(extent.number(1), extent.number(2, -1)) for extent in piece.messages(1)]
@@ -168,7 +168,7 @@ class _Bundle:
             raise ValueError(f"the slices of {name} do not fill it")
         return Tensor.deferred(dtype, shape, join)
 
-    def _string(self, entry: Message) -> bytes:
+    def _string(self, entry: Message[bytes]) -> bytes:
         """Read a string scalar, which is stored as its length, the CRC of that length, and its bytes."""
         shard = self._shard(entry)
         require_at_most(entry.number(_SIZE), limits.HEADER_BYTES, "bytes in its graph of objects")
@@ -198,7 +198,7 @@ def _merge_slot_partitions(sliced: dict[str, _Slices]) -> dict[str, _Slices]:
     return gathered
 
 
-def _shape(entry: Message) -> Shape:
+def _shape(entry: Message[bytes]) -> Shape:
     shape = tuple(axis.number(1) for axis in entry.message(_SHAPE).messages(2))
     require_shape(shape)
     return shape

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from ckpttool import limits
 from ckpttool.checkpoint import TensorRole
 from ckpttool.formats.bounds import Quota
+from ckpttool.formats.protobuf import Message
 from ckpttool.formats.roles import STEP, rule_of_slot
-from ckpttool.formats.tensorflow.protobuf import Message
 from ckpttool.tensor import Tensor
 
 GRAPH_KEY = b"_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -37,7 +37,7 @@ class _Node:
     slots: list[tuple[int, str, int]]
 
     @classmethod
-    def read(cls, message: Message) -> "_Node":
+    def read(cls, message: Message[bytes]) -> "_Node":
         value = next(message.messages(2), None)
         children = {child.text(2): child.number(1) for child in message.messages(1)}
         slots = [(slot.number(1), slot.text(2), slot.number(3)) for slot in message.messages(3)]

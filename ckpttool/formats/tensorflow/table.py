@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from ckpttool import limits
 from ckpttool.formats.bounds import Quota
+from ckpttool.formats.protobuf import take, varint
 from ckpttool.formats.source import Source
-from ckpttool.formats.tensorflow.protobuf import take, varint
 
 _MAGIC = bytes.fromhex("57fb808b247547db")
 _FOOTER_BYTES = 48
