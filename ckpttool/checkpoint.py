@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from ckpttool.nesting import ABSENT, Reference, substitute, with_entries
+from ckpttool.nesting import ABSENT, Reference, plain_values, substitute, with_entries
 from ckpttool.tensor import Array, Shape, Tensor
 
 Role: TypeAlias = Literal["weights", "optimizer", "other"]
@@ -248,6 +248,15 @@ class Checkpoint:
         """The number of values in the networks, without optimizer state. A tied tensor counts once."""
         networks = (part for part in self.parts.values() if part.role == "weights")
         return sum(tensor.size for tensor in distinct(each for part in networks for each in part.tensors.values()))
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """The plain values of a PyTorch checkpoint, such as its epoch, by dotted path. Optimizers' are left out."""
+        values = dict(plain_values(self.nesting))
+        for part in self.parts.values():
+            if part.role != "optimizer" and part.nesting is not None:
+                values |= plain_values(part.nesting, "" if self.nesting is None and self.is_lone_part else part.name)
+        return values
 
     @property
     def ties(self) -> list[list[Place]]:

@@ -8,7 +8,7 @@ may be wrapped in an `Instance`. For `{"model": net.state_dict(), "epoch": 3, "l
     checkpoint.parts["model"].nesting  Instance(ORDERED_DICT, {"bias": Reference(key="bias")}, {"_metadata": ...})
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,6 +20,8 @@ SIZE = "torch.Size"  # a tuple of integers
 DEVICE = "torch.device"  # text, such as "cuda:0"
 DTYPE = "torch.dtype"  # text, such as "float16"
 PARAMETER = "torch.nn.Parameter"  # a reference to a tensor. It has the attribute "requires_grad"
+
+_PATH_CHARACTERS = 300  # every value's path repeats the keys above it, so a long key could fill the memory
 
 ABSENT: Any = object()
 """What the function given to `substitute` returns to have an entry removed."""
@@ -93,6 +95,21 @@ def plain(nesting: Any) -> Any:
         case list() | tuple():
             return type(node)(map(plain, node))
     return node
+
+
+def plain_values(nesting: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield what a nesting holds besides references, each with its dotted path. A list of numbers is one value."""
+    node = bare(nesting)
+    if isinstance(node, dict):
+        children = list(node.items())
+    elif isinstance(node, list | tuple) and any(isinstance(bare(x), dict | list | tuple | Reference) for x in node):
+        children = list(enumerate(node))
+    else:
+        if path and not isinstance(node, Reference):
+            yield path, plain(node)
+        return
+    for key, child in children:
+        yield from plain_values(child, f"{path}.{key}"[-_PATH_CHARACTERS:] if path else str(key))
 
 
 def with_entries(nesting: Any, entries: dict[str, Any]) -> Any:

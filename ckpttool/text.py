@@ -22,3 +22,8 @@ def some_of(names: Sequence[str], shown: int = 3) -> str:
     """List the first few names and count the rest, as in "a, b, c and 4 more"."""
     rest = f" and {len(names) - shown:,} more" if len(names) > shown else ""
     return ", ".join(names[:shown]) + rest
+
+
+def shortened(text: str, width: int) -> str:
+    """Return the text, or its start and "..." if it has more than `width` characters."""
+    return text if len(text) <= width else f"{text[: width - 3]}..."

@@ -1,7 +1,7 @@
 """Comparing two checkpoints: the full difference, and the mismatches that forbid mixing their weights."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -10,6 +10,8 @@ from ckpttool.arithmetic.pairing import TensorRef, are_comparable, tensors_by_na
 from ckpttool.arithmetic.statistics import Distance, combine_distances, distances
 from ckpttool.checkpoint import Checkpoint, Role
 from ckpttool.families.dfl.files import SHAPELESS_ARCHI_LETTERS, SHAPELESS_OPTIONS
+from ckpttool.formats.pytorch.optimizers import settings_of
+from ckpttool.nesting import plain_values
 from ckpttool.tensor import Tensor
 
 _SHOWN_MISMATCHES = 3
@@ -30,7 +32,7 @@ class TensorDifference:
         name: The tensor's name in both checkpoints: its key without `:0`, after its part's name if they are models.
         part: The name of the tensor's part.
         key: The tensor's key in that part.
-        role: The part's role, "weights" or "optimizer".
+        role: The part's role, such as "weights" or "optimizer".
         a: The tensor in A, or None if A lacks it.
         b: The tensor in B, or None if B lacks it.
         distance: How far the values are apart. None unless both sides have the tensor in the same shape.
@@ -61,12 +63,15 @@ class Difference:
         iteration: The iteration of A and of B, as a tuple.
         options: The options that differ, by name, each as a tuple of A's value and B's.
         tensors: The comparison of every tensor, including those that are the same.
+        values: If both come from PyTorch, the plain values and optimizers' settings that differ, in the form of
+            `options`.
     """
 
     family: Pair
     iteration: Pair
     options: dict[str, Pair]
     tensors: list[TensorDifference]
+    values: dict[str, Pair] = field(default_factory=dict)
 
     @property
     def differing(self) -> list[TensorDifference]:
@@ -75,8 +80,9 @@ class Difference:
 
     @property
     def identical(self) -> bool:
-        """Whether the family, the iteration, the options and all tensors are the same."""
-        return all(a == b for a, b in (self.family, self.iteration)) and not (self.options or self.differing)
+        """Whether the family, the iteration, the options, the plain values and all tensors are the same."""
+        has_changes = self.options or self.values or self.differing
+        return all(a == b for a, b in (self.family, self.iteration)) and not has_changes
 
 
 def difference(a: Checkpoint, b: Checkpoint) -> Difference:
@@ -95,7 +101,18 @@ def difference(a: Checkpoint, b: Checkpoint) -> Difference:
         part, key = places.get(name) or in_a.get(name) or in_b[name]
         tensors.append(TensorDifference(name, one_part or part.name, key, part.role, old, new, found.get(name)))
     options = differing_options(a.options, b.options)
-    return Difference(Pair(a.family, b.family), Pair(a.iteration, b.iteration), options, tensors)
+    # Bare tensors have no such values, and yet are the same weights.
+    values = differing_options(*both) if all(both := (_plain_values(a), _plain_values(b))) else {}
+    return Difference(Pair(a.family, b.family), Pair(a.iteration, b.iteration), options, tensors, values)
+
+
+def _plain_values(checkpoint: Checkpoint) -> dict[str, Any]:
+    values = checkpoint.values
+    for part in checkpoint.parts.values():
+        if settings := settings_of(part):
+            values |= plain_values(settings, "param_groups" if checkpoint.is_lone_part else f"{part.name}.param_groups")
+    # PyTorch has no arrays of text, so a copy that ckpt wrote for it has lists.
+    return {key: value.read().tolist() if isinstance(value, Tensor) else value for key, value in values.items()}
 
 
 def differing_options(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, Pair]:

@@ -2,15 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Container, Iterator
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Literal
 
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import DamageCode, DamageError, InputError
+from ckpttool.families.family import Family
 from ckpttool.families.registry import build, family_of
 from ckpttool.formats.keras.config import lambda_layers
+from ckpttool.formats.leras import LERAS
 from ckpttool.formats.leras.weights import is_optimizer, is_optimizer_name
 from ckpttool.formats.pytorch.imports import foreign_classes, unsafe_pickle
 from ckpttool.models.fit import is_discriminator, mismatches, missing_part
@@ -117,6 +120,8 @@ def fit_findings(location: Location, checkpoint: Checkpoint) -> Iterator[Finding
     except InputError as error:
         cause, remedy = error.cause, error.remedy or "Until that is changed, ckpt cannot train it."
         yield Finding("warning", DamageError(location.path, DamageCode.UNTRAINABLE, cause, remedy), STATE)
+        if location.has_file_per_part and location.format is not LERAS:
+            yield from _lost_from_port(location, checkpoint, family)
         return
     for name, holder in model.parts.items():
         part = checkpoint.parts.get(name)
@@ -132,3 +137,11 @@ def fit_findings(location: Location, checkpoint: Checkpoint) -> Iterator[Finding
             yield Finding(
                 "warning" if is_deleted or damage.code == DamageCode.UNKNOWN_TENSOR else "error", damage, name
             )
+
+
+def _lost_from_port(location: Location, checkpoint: Checkpoint, family: type[Family]) -> Iterator[Finding]:
+    """Yield the networks that a PyTorch port's options call for, and that it lacks. It may have other networks."""
+    with suppress(InputError):
+        for name in build(family, family.upgrade(replace(checkpoint, parts={})).options).networks:
+            if name not in checkpoint.parts:
+                yield Finding("warning", missing_part(location.part_path(name), name, is_optimizer=False), name)

@@ -5,6 +5,7 @@ import pickle
 import re
 import struct
 import zipfile
+from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +47,21 @@ def inflating(path, size):
     return zip_of(path, {"a": bytes(size // 1000)}, compress_type=zipfile.ZIP_DEFLATED, file_size=size)
 
 
+def pytorch(folder, pickled):
+    return zip_of(folder / "m.pt", {"m/data.pkl": pickled, "m/data/0": bytes(16)})
+
+
+def view(offset, side, stride, count=4):
+    """Return the pickle of a PyTorch tensor with one axis."""
+    storage = b"(U\7storagectorch\nFloatStorage\nU\x010U\3cpuI%d\ntQ" % count
+    return b"ctorch._utils\n_rebuild_tensor\n(%bI%d\nI%d\n\x85I%d\n\x85tR." % (storage, offset, side, stride)
+
+
+def shared_modules(depth, width):
+    children = dict.fromkeys("abcdefghij"[:width], shared_modules(depth - 1, width)) if depth else {}
+    return Namespace(_parameters={}, _buffers={}, _modules=children)
+
+
 def parts(count):
     return [{"name": str(number), "role": "weights", "keys": []} for number in range(count)]
 
@@ -83,6 +99,8 @@ PAST = [
     ("HISTORY_VALUES", lambda f, n: history(f, n // 4 + 1, 4)),
     ("HISTORY_BLOCKS", uneven_history),
     ("PICKLE_STEPS", lambda f, n: weight_file(f, PICKLE + pickle.EMPTY_DICT * n)),
+    ("PICKLE_STEPS", lambda f, n: pytorch(f, PICKLE + b"ca\nb\n\x94" + b"h\0)R" * (n // 3 + 1))),
+    ("NESTING", lambda f, n: pytorch(f, pickle.dumps(nested(n), 2))),
     ("PICKLE_MEMO_INDEX", lambda f, n: weight_file(f, PICKLE + b"Nr" + struct.pack("<I", n) + b".")),
     ("PICKLE_TEXT_BYTES", long_text),
     ("INTEGER_BYTES", lambda f, n: data_dat(f, iter=256**n)),
@@ -99,6 +117,14 @@ UNBACKED = {
     "bytes in a pickle": ("cut short", lambda f: weight_file(f, PICKLE + pickle.BINBYTES8 + struct.pack("<Q", HUGE))),
     "text in a pickle": ("cut short", lambda f: weight_file(f, PICKLE + pickle.BINUNICODE + b"\xff" * 4)),
     "count of pickles": ("cut short", lambda f: weight_file(f, limits.TENSORS)),
+    "shared lists in PyTorch": ("values once its shared", lambda f: pytorch(f, pickle.dumps(nested(20, 10), 2))),
+    "shared text in PyTorch": ("bytes once its shared", lambda f: pytorch(f, pickle.dumps(["a" * 10**5] * 9999, 2))),
+    "shared modules": ("values once its shared", lambda f: pytorch(f, pickle.dumps(shared_modules(15, 9), 2))),
+    "a view outside its storage": ("outside its storage", lambda f: pytorch(f, view(1, 4, 1))),
+    "a stride outside its storage": ("outside its storage", lambda f: pytorch(f, view(0, 2, HUGE))),
+    "a negative stride": ("not a list of sizes", lambda f: pytorch(f, view(3, 4, -1))),
+    "an expanded tensor": ("its tensors expand to", lambda f: pytorch(f, view(0, HUGE, 0))),
+    "a storage outside its file": ("missing or too short", lambda f: pytorch(f, view(0, HUGE, 1, count=HUGE))),
     "safetensors header": ("cut short", lambda f: raw(f / "m.safetensors", struct.pack("<Q", 10**8) + b"{}")),
     "safetensors data": ("cut short", lambda f: safetensors(f, {"w": entry([HUGE], HUGE)})),
     "zip member": ("more bytes than it can hold", lambda f: zip_of(f / "m.zip", {"a": "b"}, file_size=HUGE)),

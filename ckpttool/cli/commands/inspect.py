@@ -18,7 +18,7 @@ from ckpttool.cli.command import (
 from ckpttool.cli.terminal import notify, out, print_json
 from ckpttool.cli.views.inspection import inspection_document, model_list, overview
 from ckpttool.cli.views.listings import print_layers, print_tensors, print_values
-from ckpttool.errors import errors_about
+from ckpttool.errors import DamageCode, errors_about
 from ckpttool.formats.source import holding_files
 from ckpttool.jobs.inspect import inspect, rebuilt_layers, several_models
 
@@ -62,6 +62,7 @@ def command(
       a Keras file: .keras, .weights.h5, .h5
       an ONNX file: .onnx, .dfm
       an .npz
+      a PyTorch file of any ending, or a distributed checkpoint's folder
       PATH@REF, an entry of a model's history as `ckpt log` lists them
 
     \b
@@ -92,6 +93,8 @@ def command(
         if layers:
             print_layers(layers)
     for finding in inspection.findings:
+        if finding.code == DamageCode.FOREIGN_CLASS and not as_json:
+            continue  # the overview lists them
         notify(finding.severity.title(), finding.damage, "bold red" if finding.severity == "error" else "yellow")
     if inspection.is_damaged:
         raise click.exceptions.Exit(REFUSED)

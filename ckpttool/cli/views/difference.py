@@ -4,14 +4,17 @@ import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 from ckpttool.arithmetic.difference import Difference, Pair, TensorDifference, total_distance
 from ckpttool.arithmetic.statistics import Distance
 from ckpttool.cli.terminal import format_shape, out, print_table, say, text, to_json_types
 from ckpttool.tensor import Tensor
+from ckpttool.text import shortened
 
 _SHOWN_TENSORS = 8
+_SHOWN_VALUES, _VALUE_WIDTH = 12, 40
 _MAX_BLOCKS = 40
 _MEASURES = ("moved", "largest", "cosine")
 
@@ -49,7 +52,8 @@ def difference_document(found: Difference) -> dict[str, Any]:
         for each in found.differing
     ]
     head = {"identical": found.identical, "family": found.family._asdict(), "iteration": found.iteration._asdict()}
-    return head | {"options": options_document(found.options), "parts": parts, "tensors": tensors}
+    settings = {"options": options_document(found.options), "values": options_document(found.values)}
+    return head | settings | {"parts": parts, "tensors": tensors}
 
 
 def options_document(options: Mapping[str, Pair]) -> dict[str, Any]:
@@ -58,7 +62,11 @@ def options_document(options: Mapping[str, Pair]) -> dict[str, Any]:
 
 def option_change(pair: Pair) -> str:
     """Return "old -> new"."""
-    return " -> ".join("(none)" if value is None else str(to_json_types(value)) for value in pair)
+    return " -> ".join(map(_option_text, pair))
+
+
+def _option_text(value: Any) -> str:
+    return "(none)" if value is None else str(to_json_types(value))
 
 
 def _changed_settings(found: Difference) -> Iterator[str]:
@@ -68,6 +76,10 @@ def _changed_settings(found: Difference) -> Iterator[str]:
         yield "iteration: " + " -> ".join("(none)" if count is None else f"{count:,}" for count in found.iteration)
     if None not in found.family:  # a file of bare tensors has no options, so all of them would differ
         yield from (f"{key}: {option_change(pair)}" for key, pair in found.options.items())
+    for key, pair in islice(found.values.items(), _SHOWN_VALUES):
+        yield f"{key}: {' -> '.join(shortened(_option_text(value), _VALUE_WIDTH) for value in pair)}"
+    if len(found.values) > _SHOWN_VALUES:
+        yield f"and {len(found.values) - _SHOWN_VALUES:,} more values, which --json lists"
     casts = Counter(f"{t.a.dtype} -> {t.b.dtype}" for t in found.tensors if t.a and t.b and t.a.dtype != t.b.dtype)
     yield from (f"dtype: {cast} in {count:,} of the tensors" for cast, count in casts.items())
 

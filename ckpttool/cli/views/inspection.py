@@ -1,8 +1,9 @@
 """The result of `ckpt inspect`: the overview on the screen, with its loss curves, and the JSON."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,9 @@ from rich.table import Table
 from rich.text import Text
 
 from ckpttool.arithmetic.excerpt import excerpt_of
+from ckpttool.arithmetic.pairing import full_key
 from ckpttool.arithmetic.statistics import statistics_of
-from ckpttool.checkpoint import Checkpoint, Part, Signature, TensorRole
+from ckpttool.checkpoint import Checkpoint, Part, Signature, TensorRole, distinct
 from ckpttool.cli.terminal import text
 from ckpttool.cli.views.findings import finding_document
 from ckpttool.cli.views.history import recent_entries
@@ -24,11 +26,13 @@ from ckpttool.formats.registry import format_title
 from ckpttool.jobs.inspect import Inspection, ListedModel, inferred_options, optimizer_summary
 from ckpttool.jobs.selection import matching_tensors
 from ckpttool.models.graph import LayerSummary
+from ckpttool.nesting import Reference
 from ckpttool.tensor import Array, Tensor
-from ckpttool.text import quantity, some_of
+from ckpttool.text import quantity, shortened, some_of
 
 _CURVE_STYLES = ("cyan", "magenta", "green")
 _VALUE_WIDTH = 24
+_SHOWN_VALUES, _SHOWN_NAMES = 30, 12
 
 _CURVE_LINES = 5
 _LABEL_WIDTH = 6
@@ -45,9 +49,8 @@ def overview(inspection: Inspection) -> Group:
         sections.append(_parts(checkpoint))
     if checkpoint.signature:
         sections.append(_signature(checkpoint.signature))
-    if checkpoint.omitted:
-        omitted = some_of(list(map(str, checkpoint.omitted)))
-        sections.append(Text.assemble(("Not convertible  ", "bold"), text(omitted)))
+    if notes := [Text.assemble((f"{title}  ", "bold"), text(note)) for title, note in _notes(checkpoint)]:
+        sections.append(Group(*notes))
     if checkpoint.loss_history.values.size:
         sections.append(_losses(checkpoint))
     sections += [
@@ -55,6 +58,7 @@ def overview(inspection: Inspection) -> Group:
         for title, values in (("Options", checkpoint.options), ("Metadata", checkpoint.metadata))
         if values
     ]
+    sections += _pytorch_settings(checkpoint)
     if inference := inferred_options(checkpoint):
         sections.append(_inferred(inference))
     if checkpoint.family or inspection.history:
@@ -90,6 +94,9 @@ def inspection_document(
         "parameters": checkpoint.parameters,
         "loss_history": {"rows": len(history), "last": history.values[-1].tolist() if len(history) else None},
         "metadata": checkpoint.metadata,
+        "epoch": _epoch(checkpoint),
+        "values": checkpoint.values,
+        "ties": [[{"part": part, "key": key} for part, key in places] for places in checkpoint.ties],
         "globals": checkpoint.globals,
         "backups": [entry.path for entry in inspection.history],
         "findings": list(map(finding_document, inspection.findings)),
@@ -107,10 +114,11 @@ def inspection_document(
 def _part_document(
     checkpoint: Checkpoint, part: Part, pattern: str | None, with_statistics: bool, with_values: bool
 ) -> dict[str, Any]:
-    optimizer = {}
+    optimizer: dict[str, Any] = {}
     if part.role == "optimizer":
         summary = optimizer_summary(checkpoint, part)
         optimizer = {"optimizer": summary.rule, "step": summary.step, "averages": summary.has_averages}
+        optimizer |= {"settings": summary.settings}
     tensors = [
         {"key": key, "dtype": tensor.dtype.name, "shape": tensor.shape}
         | _role_document(part.roles.get(key))
@@ -127,7 +135,9 @@ def _role_document(role: TensorRole | None) -> dict[str, Any]:
 
 def _heading(inspection: Inspection) -> RenderableType:
     checkpoint, options = inspection.checkpoint, inspection.checkpoint.options
-    name = _shown_name(checkpoint.name) if checkpoint.family else inspection.path.name
+    path = inspection.path.absolute()
+    file_name = f"{path.parent.name}/{path.name}" if path.name.startswith(".") else inspection.path.name
+    name = _shown_name(checkpoint.name) if checkpoint.family else file_name
     kind = [checkpoint.family, options.get("archi"), f"{options['resolution']} px" if "resolution" in options else None]
     if signature := checkpoint.signature:
         side = signature.resolution
@@ -137,7 +147,9 @@ def _heading(inspection: Inspection) -> RenderableType:
         text(" ".join(str(word) for word in kind if word), "bold"),
         text(format_title(inspection.format), "dim"),
     ]
-    facts = [f"{checkpoint.parameters:,} parameters", decimal(checkpoint.nbytes)]
+    facts = [f"{checkpoint.parameters:,} parameters", decimal(_stored_bytes(checkpoint.parts.values()))]
+    if (epoch := _epoch(checkpoint)) is not None:
+        facts.insert(0, f"epoch {epoch:,}")
     if checkpoint.family or checkpoint.iteration is not None:
         facts.insert(0, f"iteration {_count(checkpoint.iteration)}")
     if checkpoint.seed is not None:
@@ -145,12 +157,66 @@ def _heading(inspection: Inspection) -> RenderableType:
     return Group(Text("  ").join(filter(None, title)), Text(", ".join(facts)))
 
 
+def _epoch(checkpoint: Checkpoint) -> float | None:
+    epoch = checkpoint.values.get("epoch")
+    number = epoch.item() if isinstance(epoch, np.generic) else epoch
+    return number if type(number) in (int, float) else None
+
+
+def _stored_bytes(parts: Iterable[Part]) -> int:
+    """Return the size of the parts, with a tied tensor counted once."""
+    return sum(tensor.nbytes for tensor in distinct(each for part in parts for each in part.tensors.values()))
+
+
+def _notes(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
+    """Yield the lines under the table of parts, each with its title."""
+    parts = checkpoint.parts.values()
+    total, kept = _stored_bytes(parts), _stored_bytes(part for part in parts if part.role == "weights")
+    if checkpoint.family is None and 0 < kept < total and any(part.role == "optimizer" for part in parts):
+        share = f"{decimal(total - kept)}, or {(total - kept) / total:.0%}"
+        yield "Could be stripped", f"{share}, with `ckpt convert --no-optimizer`"
+    if ties := checkpoint.ties:
+        names = ([full_key(checkpoint, checkpoint.parts[part], key) for part, key in places] for places in ties)
+        yield "Tied", some_of([" = ".join(each[:3]) + " = ..." * (len(each) > 3) for each in names])
+    if checkpoint.omitted:
+        yield "Not convertible", some_of(list(map(str, checkpoint.omitted)))
+    if checkpoint.globals:
+        yield "Would import", some_of(checkpoint.globals, _SHOWN_NAMES)
+
+
+def _pytorch_settings(checkpoint: Checkpoint) -> Iterator[RenderableType]:
+    """Yield the settings of each optimizer, and the other plain values. Further groups show only what differs."""
+    for part in checkpoint.parts.values():
+        if groups := optimizer_summary(checkpoint, part).settings if part.role == "optimizer" else ():
+            first = groups[0]
+            changes = {
+                f"group {number}: {key}": value
+                for number, group in enumerate(groups[1:], 1)
+                for key, value in group.items()
+                if str(value) != str(first.get(key))
+            }
+            yield _first_settings(
+                f"Settings of {part.name}", {key: v for key, v in first.items() if v is not None} | changes
+            )
+    if values := checkpoint.values:
+        yield _first_settings("Values", dict(sorted(values.items(), key=lambda entry: entry[0].count("."))))
+
+
+def _first_settings(title: str, values: dict[Any, Any]) -> Group:
+    shown = {
+        shortened(str(key), 2 * _VALUE_WIDTH): "(tensor)" if isinstance(value, Reference) else value
+        for key, value in islice(values.items(), _SHOWN_VALUES)
+    }
+    rest = len(values) - _SHOWN_VALUES
+    return Group(_settings(title, shown), *[Text(f"and {rest:,} more, which --json lists", "dim")] * (rest > 0))
+
+
 def _parts(checkpoint: Checkpoint) -> Table:
     table = _table("Part", ">Tensors", ">Parameters", ">Size", "Holds")
     for part in checkpoint.parts.values():
         parameters = f"{part.size:,}" if part.role == "weights" else ""
         content = _optimizer(checkpoint, part) if part.role == "optimizer" else _dtypes(part)
-        table.add_row(text(part.name), f"{len(part.tensors):,}", parameters, decimal(part.nbytes), content)
+        table.add_row(text(part.name), f"{len(part.tensors):,}", parameters, decimal(_stored_bytes([part])), content)
     return table
 
 
@@ -196,12 +262,12 @@ def _losses(checkpoint: Checkpoint) -> Group:
 def _settings(title: str, values: dict[str, Any]) -> Group:
     def entry(key: str, value: Any) -> Text:
         whole = f"{value.dtype.name}{list(value.shape)}" if isinstance(value, Tensor) else str(value)
-        shown = whole if len(whole) <= _VALUE_WIDTH else f"{whole[: _VALUE_WIDTH - 3]}..."
+        shown = shortened(whole, _VALUE_WIDTH)
         is_off = shown in ("False", "0", "0.0", "n", "none", "None")
         return Text.assemble(text(key), " ", text(shown, "" if is_off else "bold"), style="dim" if is_off else "")
 
     entries = [entry(key, value) for key, value in values.items()]
-    return Group(Text(title, "bold"), Columns(entries, padding=(0, 3), column_first=True))
+    return Group(text(title, "bold"), Columns(entries, padding=(0, 3), column_first=True))
 
 
 def _inferred(inference: Inference) -> Group:

@@ -65,6 +65,10 @@ class DflFamily(Family):
                 raise unsupported_layout(
                     f"{part.name} has keys like param_0, from a PyTorch port, which do not name their layers"
                 )
+            if part.role == "weights" and _is_named_by_pytorch(part):
+                raise unsupported_layout(
+                    f"{part.name} has the keys of a PyTorch port, whose layers are not DeepFaceLab's"
+                )
             if reason := cls.retired_layout(part):
                 raise unsupported_layout(f"{part.name} {reason}")
         options = cls.upgrade_options(checkpoint)
@@ -150,3 +154,9 @@ def _option_value(stored: Any) -> Any:
     if isinstance(stored, list):
         return any(isinstance(setting, dict) and setting.get("enabled") for setting in stored)
     return stored
+
+
+def _is_named_by_pytorch(part: Part) -> bool:
+    """Return whether a network's keys are like `conv1.weight`, and not like DeepFaceLab's `conv1/weight:0`."""
+    is_pth = part.path is not None and part.path.suffix == ".pth"
+    return (is_pth or has_key(part, r"(.*\.)?(weight|bias)")) and not any("/" in key for key in part.tensors)

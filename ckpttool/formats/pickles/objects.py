@@ -1,6 +1,7 @@
 """Reading a pickle of arbitrary objects as inert records. Nothing that it names is imported or called."""
 
 import pickle
+from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
@@ -10,7 +11,6 @@ from ckpttool.formats.pickles.machine import Budget, Machine, push
 from ckpttool.formats.pickles.stand_ins import LongBytes
 from ckpttool.formats.source import Source
 
-_PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 _GETATTR, _GETITEM = "builtins.getattr", "_operator.getitem"
 
 
@@ -57,7 +57,7 @@ class ObjectMachine(Machine):
 
     Args:
         source: The file.
-        stream: The file's stream, at the start of a pickle. Each `run` reads the next one.
+        stream: The file's stream, at the start of a pickle.
         budget: The quotas to draw on.
         load_persistent: Returns the value for a persistent ID, by which a pickle refers to data outside itself.
     """
@@ -70,13 +70,14 @@ class ObjectMachine(Machine):
         # Pickle itself uses these two to spell a nested class and a generic type. Each counts the uses that do more.
         self._lookups = {_GETATTR: 0, _GETITEM: 0}
 
-    @property
-    def names(self) -> list[str]:
-        """The dotted names that the pickles so far would import."""
-        return [name for name in self._names if self._lookups.get(name, 1)]
+    def names(self, *, is_complete: bool) -> list[str]:
+        """Return the dotted names that the pickle would import. An incomplete one may end in the middle of a lookup."""
+        return [name for name in self._names if name not in self._lookups or (is_complete and self._lookups[name])]
 
     def find_global(self, module: str, name: str) -> Name:
-        require_name(dotted := ".".join((_PYTHON_2_MODULES.get(module, module), name)))
+        require_name("".join((module, name)))
+        # Protocol 2 spells the standard library as Python 2 did.
+        dotted = ".".join(NAME_MAPPING.get((module, name)) or (IMPORT_MAPPING.get(module, module), name))
         self.budget.text.spend(len(dotted))
         return self._used(self._names.setdefault(dotted, Name(dotted)))
 

@@ -45,9 +45,6 @@ def _write(checkpoint: Checkpoint, path: Path) -> dict[str, Content]:
 def _read_distributed(files: Files) -> Checkpoint:
     from ckpttool.formats.pytorch.distributed import read_distributed
 
-    if not files.path.exists():
-        cause = "the file is missing, so the save did not finish or the copy left out this hidden file"
-        raise DamageError(files.path, DamageCode.MISSING_STATE, cause, "Copy it too, or use an earlier checkpoint.")
     return read_distributed(files.source())
 
 
@@ -59,12 +56,13 @@ def _locate_distributed(path: Path) -> list[Path]:
         folder = path.parent
     else:
         return []
-    has_chunks = any(each.suffix == _CHUNKS for each in list_folder(folder))
-    return [folder / _METADATA] if has_chunks or _is_metadata(folder / _METADATA) else []
-
-
-def _is_metadata(path: Path) -> bool:
-    return path.is_file() and b"torch.distributed" in Source.at(path).read(0, 64)
+    metadata, has_chunks = folder / _METADATA, any(each.suffix == _CHUNKS for each in list_folder(folder))
+    if metadata.is_file():
+        return [metadata] if has_chunks or b"torch.distributed" in Source.at(metadata).read(0, 64) else []
+    if has_chunks:
+        cause = "the file is missing, so the save did not finish or the copy left out this hidden file"
+        raise DamageError(metadata, DamageCode.MISSING_STATE, cause, "Copy it too, or use an earlier checkpoint.")
+    return []
 
 
 PYTORCH = Format(

@@ -23,6 +23,7 @@ from ckpttool.formats.pytorch.files import Loaded, Unpickler, budget_for, load_z
 from ckpttool.formats.pytorch.imports import beyond_tensors, is_code, unsafe_pickle
 from ckpttool.formats.pytorch.parts import into_parts
 from ckpttool.formats.pytorch.views import View, in_slabs
+from ckpttool.formats.signatures import require_content
 from ckpttool.formats.source import Source, list_folder, require_shards
 from ckpttool.formats.zips import Archive
 from ckpttool.nesting import bare
@@ -53,6 +54,7 @@ class _Chunk:
 
 def read_distributed(metadata: Source) -> Checkpoint:
     """Read the checkpoint whose `.metadata` this is. No chunk of a tensor is opened until its values are needed."""
+    require_content(metadata)
     folder = metadata.path.parent
     stored_bytes = sum(Source.at(path).size for path in list_folder(folder) if path.suffix == ".distcp")
     unpickler = Unpickler(metadata, budget := budget_for(stored_bytes))

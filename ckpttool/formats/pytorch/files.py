@@ -66,8 +66,10 @@ class Unpickler:
             machine = ObjectMachine(pickled, stream, self.budget, self._persistent)
             try:
                 value = machine.run()
-            finally:
-                self.names += machine.names
+            except Exception:
+                self.names += machine.names(is_complete=False)
+                raise
+            self.names += machine.names(is_complete=True)
             self.budget.credit(stream.tell() - start)
             return value, stream.tell()
 

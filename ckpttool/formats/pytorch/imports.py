@@ -19,22 +19,20 @@ _TENSORS_AND_CONTAINERS = re.compile(
         | nn\.parameter\.(Parameter|Buffer) | autograd\.variable\.Variable | jit\._pickle\.\w+
     )
     | collections\.(OrderedDict|Counter|defaultdict|deque) | _codecs\.encode
-    | builtins\.(dict|list|tuple|set|frozenset|bytes|bytearray|complex|int|long|float|bool|str|unicode)""",
+    | builtins\.(dict|list|tuple|set|frozenset|bytes|bytearray|complex|int|float|bool|str)""",
     re.VERBOSE,
 )
 # The standard library's classes that only hold data. A `partial` holds another name, which is judged by itself.
 _PLAIN_DATA = re.compile(
     r"""argparse\.Namespace | types\.SimpleNamespace | pathlib\.(_local\.)?(Pure)?(Posix|Windows)?Path
-    | builtins\.(object|slice|x?range|Ellipsis) | copyreg\.(_reconstructor|__newobj__) | functools\.partial
+    | builtins\.(object|slice|range|Ellipsis) | copyreg\.(_reconstructor|__newobj__) | functools\.partial
     | collections\.(ChainMap|User(Dict|List|String)) | array\.(array|_array_reconstructor) | random\.Random
     | datetime\.(date|time|datetime|timedelta|timezone) | decimal\.Decimal | fractions\.Fraction | uuid\.UUID
     | typing\.(Any|Dict|List|Tuple|Set|Optional|Union|Sequence|Mapping) | re\._compile""",
     re.VERBOSE,
 )
 # With the modules that other versions of Python have.
-_STANDARD_MODULES = sys.stdlib_module_names | {
-    *("commands", "popen2", "cPickle", "urllib2", "httplib", "thread", "imp", "pipes", "distutils", "telnetlib")
-}
+_STANDARD_MODULES = sys.stdlib_module_names | {"popen2", "imp", "pipes", "distutils", "telnetlib"}
 # Another module's imports and any object's internals lead there too, as in `torch.serialization.os.system`.
 _DETOUR = re.compile(r"\.(_?os|_?sys|subprocess|builtins|importlib|shutil|pickle|socket|__\w+__)(\.|$)")
 

@@ -2,16 +2,17 @@
 
 A `ModelFolder` is DeepFaceLab's file for each part. `Shards` are Hugging Face's pieces of a safetensors file.
 A `FileSet` is everything else: one file in any registered format, with its companion files if it has any.
+A `PortFolder` is a `ModelFolder` of one of DeepFaceLab's PyTorch ports, and its `find` finds both.
 """
 
 from pathlib import Path
 
 from ckpttool.store.locations.file_set import FileSet
 from ckpttool.store.locations.location import Location
-from ckpttool.store.locations.model_folder import ModelFolder
+from ckpttool.store.locations.port_folder import PortFolder
 from ckpttool.store.locations.shards import Shards
 
 
 def locations_at(path: Path) -> list[Location]:
     """Return the checkpoints that a file or folder may mean. The first arrangement that finds any wins."""
-    return ModelFolder.find(path) or Shards.find(path) or FileSet.find(path)
+    return PortFolder.find(path) or Shards.find(path) or FileSet.find(path)

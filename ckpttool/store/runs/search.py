@@ -20,7 +20,7 @@ from ckpttool.formats.source import read_errors
 from ckpttool.store.history import progress_of
 from ckpttool.store.locations import locations_at
 from ckpttool.store.locations.location import Location
-from ckpttool.store.locations.model_folder import ModelFolder
+from ckpttool.store.locations.port_folder import PortFolder
 from ckpttool.store.locations.shards import Shards
 from ckpttool.store.runs.names import SHARD, Numbering, numbering_of
 from ckpttool.store.transaction import disk
@@ -209,7 +209,7 @@ def _among_files(folder: Path, names: list[str]) -> Iterator[RunCheckpoint]:
 def _of_several_files(folder: Path, names: list[str]) -> Iterator[RunCheckpoint]:
     """Yield the checkpoints that are found by their folder, since any one of their files may be missing."""
     if any(name.endswith((".npy", ".dat")) for name in names):
-        for model in ModelFolder.find(folder):
+        for model in PortFolder.find(folder):
             yield replace(_stored_at(model), numbering=None, is_live=bool(model.prefix.stem))
     if any(map(SHARD.search, names)):
         yield from map(_stored_at, Shards.find(folder))
