@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ckpttool import limits
-from ckpttool.engines.recording.writer import declared_shape
 from ckpttool.errors import InputError
 from ckpttool.families.registry import AnyFamily
+from ckpttool.formats.onnx.writer import declared_shape
 from ckpttool.formats.source import Sink, holding_files, read_errors
 from ckpttool.jobs.opening import find_source
 from ckpttool.jobs.saving import check_file_output

@@ -12,10 +12,10 @@ from ckpttool.checkpoint import Checkpoint
 from ckpttool.engines import TensorFlowOnlyError, Value, use_engine
 from ckpttool.engines.recording.engine import ENGINE
 from ckpttool.engines.recording.graph import UnrecordableError, graph_input, stored
-from ckpttool.engines.recording.writer import OnnxFile, onnx_file
 from ckpttool.errors import InputError, errors_about
 from ckpttool.families.family import Family
 from ckpttool.families.registry import AnyFamily, build, family_for, user_family_errors
+from ckpttool.formats.onnx.writer import OnnxFile, onnx_file
 from ckpttool.models.fit import first_mismatch
 from ckpttool.models.portability import tensorflow_use_explained
 from ckpttool.nn import Weight, modes, ops

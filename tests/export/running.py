@@ -7,7 +7,7 @@ import onnxruntime
 from ckpttool import nn
 from ckpttool.engines.recording.engine import ENGINE
 from ckpttool.engines.recording.graph import graph_input
-from ckpttool.engines.recording.writer import onnx_file
+from ckpttool.formats.onnx.writer import onnx_file
 
 
 def session_of(content):

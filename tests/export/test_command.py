@@ -90,6 +90,15 @@ def test_it_reports_the_file_and_changes_no_source(ckpt, copy_of):
     assert tree(model) == before
 
 
+def test_inspect_and_verify_read_the_file(ckpt, model):
+    ckpt("export", model, "m.dfm")
+    assert "SAEHD liae-ud 64 px" in ckpt("inspect", "m.dfm").out
+    ckpt("verify", "m.dfm")
+    [part], stored = ckpttool.open_checkpoint("m.dfm").parts.values(), ckpttool.open_checkpoint(model).parts["decoder"]
+    kernel = part.tensors[f"decoder/{damage.KERNEL}"].read()
+    np.testing.assert_array_equal(kernel.transpose(2, 3, 1, 0), stored.tensors[damage.KERNEL].read())
+
+
 def test_every_place_gives_the_same_bytes_without_optimizer_or_discriminator(ckpt, copy_of):
     model = copy_of("saehd-df-gan")
     expected = ckpttool.export(model, "expected.dfm").path.read_bytes()

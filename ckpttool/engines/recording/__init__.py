@@ -3,5 +3,6 @@
 graph.py       `Node`, which is this engine's value, and `BatchSize`, the one size that a graph leaves free
 operations.py  the operations of `nn.ops`, as ONNX operators
 engine.py      the `Engine`
-writer.py      from the nodes to the bytes of an ONNX file
+
+`formats/onnx/writer.py` turns the nodes into a file.
 """

@@ -1,7 +1,7 @@
 """ONNX files, of which DeepFaceLive's `.dfm` is one: the graph's inputs and outputs, and its weights as lazy tensors.
 
 The `onnx` package is not used to read them, since it holds a whole file in memory twice. The field numbers are those of
-its `onnx.proto`. `tensors.py` reads one stored tensor.
+its `onnx.proto`. `tensors.py` reads one stored tensor, and `writer.py` writes the files of `ckpt export`.
 """
 
 from collections import ChainMap

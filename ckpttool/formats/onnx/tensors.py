@@ -37,6 +37,11 @@ def type_name(code: int) -> str:
     raise ValueError(f"a tensor has the unknown type {code}")
 
 
+def type_code(dtype: DType) -> int:
+    """Return ONNX's number for a dtype."""
+    return {name: code for code, name in _TYPES.items()}[dtype.name]
+
+
 class TensorReader:
     """Reads the tensors of one model, and finds the files of its external data."""
 

@@ -1,7 +1,7 @@
 """Writing the nodes that the recording engine made as an ONNX file, with one weight in memory at a time.
 
-The `onnx` package is not used: it would hold three copies of the weights, and takes as long to import as a model of
-the default size takes to write.
+The `onnx` package is not used: it would hold three copies of the weights, and importing it would make the export
+of a default SAEHD take half as long again.
 """
 
 import itertools
@@ -14,7 +14,8 @@ import numpy as np
 
 from ckpttool import __version__
 from ckpttool.engines.recording.graph import BatchSize, Node, UnrecordableError, constant
-from ckpttool.tensor import DType, Tensor, raw_bytes
+from ckpttool.formats.onnx.tensors import type_code
+from ckpttool.tensor import Tensor, raw_bytes
 
 Encoded: TypeAlias = tuple[bytes | Tensor, ...]
 """A Protobuf message: its bytes in pieces, of which the tensors are not read yet."""
@@ -36,7 +37,6 @@ _MESSAGES = {
     "Dimension": {"dim_value": 1, "dim_param": 2},
 }
 _VARINT, _LENGTH_DELIMITED, _FIXED32 = 0, 2, 5
-_CODES = {"float32": 1, "uint8": 2, "int8": 3, "int32": 6, "int64": 7, "bool": 9, "float16": 10, "float64": 11}
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,7 @@ def _operators(node: Node, names: Mapping[int, str], opset: int) -> Iterator[Enc
     name, inputs = names[node.digest], [names[each.digest] for each in node.inputs]
     attributes = {key: value for key, value in node.attributes.items() if key != "name"}
     if node.kind == "Cast":
-        attributes["to"] = _type_code(node.dtype)
+        attributes["to"] = type_code(node.dtype)
     if node.kind == "ReduceSum" and opset >= 13:  # the one operator in use that differs between the two opsets
         inputs.append(f"{name}/axes")
         axes = _attribute("value", np.array(attributes.pop("axes"), np.int64))
@@ -169,7 +169,7 @@ def _attribute(name: str, value: Any) -> Encoded:
 
 
 def _tensor(tensor: Tensor, name: str) -> Encoded:
-    return _encode("Tensor", dims=list(tensor.shape), data_type=_type_code(tensor.dtype), name=name, raw_data=(tensor,))
+    return _encode("Tensor", dims=list(tensor.shape), data_type=type_code(tensor.dtype), name=name, raw_data=(tensor,))
 
 
 def _declaration(name: str, node: Node) -> Encoded:
@@ -177,12 +177,8 @@ def _declaration(name: str, node: Node) -> Encoded:
         _encode("Dimension", dim_param=side) if isinstance(side, str) else _encode("Dimension", dim_value=side)
         for side in declared_shape(node)
     ]
-    tensor_type = _encode("TensorType", elem_type=_type_code(node.dtype), shape=_encode("Shape", dim=sides))
+    tensor_type = _encode("TensorType", elem_type=type_code(node.dtype), shape=_encode("Shape", dim=sides))
     return _encode("ValueInfo", name=name, type=_encode("Type", tensor_type=tensor_type))
-
-
-def _type_code(dtype: DType) -> int:
-    return _CODES[dtype.name]
 
 
 def _encode(message: str, /, **fields: Any) -> Encoded:
