@@ -281,7 +281,9 @@ class Checkpoint:
     @property
     def has_one_namespace(self) -> bool:
         """Whether all tensors came from one flat file, so that a key identifies a tensor without its part's name."""
-        return self.is_lone_part or (self.family is None and all(part.roles for part in self.parts.values()))
+        # PyTorch's optimizers have roles too, but each has its own nesting, and they all use the same keys.
+        is_sorted_by_role = all(part.roles and part.nesting is None for part in self.parts.values())
+        return self.is_lone_part or (self.family is None and is_sorted_by_role)
 
     def with_parts(self, parts: Iterable[Part]) -> "Checkpoint":
         """Return a copy of the checkpoint with other parts.

@@ -129,6 +129,7 @@ def workspace(tmp_path_factory):
     ckpttool.edit(model, output=root / "pretrained", options={"pretrain": True})
     for seed in (1, 2):
         ckpttool.edit(model, reinit=["inter_B"], seed=seed)
+    shutil.copy(ROOT / "tests/golden/v2/source.pt", root / "checkpoint.pt")
     inputs = ckpttool.load_model(model).inputs
     np.savez(root / "batches.npz", **{name: np.zeros((2, *shape), np.float32) for name, shape in inputs.items()})
     return root

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
-from ckpttool.checkpoint import Checkpoint, Part
+from ckpttool.checkpoint import Checkpoint, Omitted, Part
 from ckpttool.errors import InputError
 from ckpttool.nesting import ORDERED_DICT, Instance, bare
 from ckpttool.tensor import Tensor
@@ -33,7 +33,7 @@ class Selection:
 
     Attributes:
         parts: The names of the parts to keep. If empty, all are kept.
-        keep_optimizer: Whether the optimizers' parts are kept.
+        keep_optimizer: Whether the parts that are not networks are kept.
         include: Globs, of which a tensor must match one. If empty, all tensors are kept.
         exclude: Globs, of which a tensor must match none.
         renames: Regular expressions with their replacements, as for `re.sub`. Each sees the result of the one before.
@@ -52,7 +52,7 @@ class Selection:
             InputError: A part or a glob matches nothing, nothing is left, or the renaming is invalid.
         """
         parts = self._chosen_parts(checkpoint)
-        chosen = checkpoint.with_parts(parts)
+        chosen = replace(checkpoint.with_parts(parts), omitted=self._chosen_omitted(checkpoint))
         if self.include or self.exclude or self.renames:
             keys = self._renamed(self._chosen_keys(parts))
             chosen = chosen.with_keys(lambda part, key: keys[part.name].get(key))
@@ -64,17 +64,28 @@ class Selection:
             return chosen
         message = "These tensors are no longer a whole %s model, so its options and losses are left out."
         log.warning(message, checkpoint.family, extra={"once": True})
-        return Checkpoint(chosen.parts, metadata=chosen.metadata)
+        return Checkpoint(chosen.parts, metadata=chosen.metadata, omitted=chosen.omitted)
 
     def _chosen_parts(self, checkpoint: Checkpoint) -> list[Part]:
         for name in self.parts:
             if name not in checkpoint.parts:
                 raise InputError(f"it has no part {name}. Its parts are {some_of(list(checkpoint.parts), 20)}.")
         parts = [part for part in checkpoint.parts.values() if part.name in self.parts or not self.parts]
-        if not self.keep_optimizer and not (parts := [part for part in parts if part.role == "weights"]):
+        if self.keep_optimizer:
+            return parts
+        if not (networks := [part for part in parts if part.role == "weights"]):
             holder = "the chosen parts hold" if self.parts else "it holds"
             raise InputError(f"{holder} no weights, so nothing would be left. Leave out --no-optimizer.")
-        return parts
+        if others := [key for part in parts if part.role == "other" for key in part.tensors]:
+            log.warning(
+                "--no-optimizer keeps only weights, and so leaves out %s.", some_of(others), extra={"once": True}
+            )
+        return networks
+
+    def _chosen_omitted(self, checkpoint: Checkpoint) -> tuple[Omitted, ...]:
+        """Return the tensors that ckpt cannot convert, but for those of the parts that were not chosen anyway."""
+        unchosen = tuple(f"{name}/" for name in checkpoint.parts if self.parts and name not in self.parts)
+        return tuple(each for each in checkpoint.omitted if not each.key.startswith(unchosen))
 
     def _chosen_keys(self, parts: list[Part]) -> dict[str, list[str]]:
         """Return the keys to keep, by part."""

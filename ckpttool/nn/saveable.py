@@ -73,8 +73,8 @@ class Saveable(ABC):
         """Write the weights to one file. An existing file is replaced atomically.
 
         Args:
-            path: The file. It is written as safetensors if it ends in `.safetensors`, and otherwise as a DeepFaceLab
-                weight file.
+            path: The file. It is written as safetensors if it ends in `.safetensors`, for PyTorch if it ends in
+                `.pt`, `.pth` or `.bin`, and otherwise as a DeepFaceLab weight file.
             force_dtype: A dtype to which floating-point values are cast in the file. Integers and the weights in
                 memory are not affected.
 
@@ -93,7 +93,7 @@ class Saveable(ABC):
         """Load the weights from a file that `save` wrote. If this fails, no weight is changed.
 
         Args:
-            path: A DeepFaceLab weight file or a safetensors file. It is not an error if it does not exist.
+            path: A file in any of those formats. It is not an error if it does not exist.
             seed: The seed for initialising the weights that the file lacks.
 
         Returns:

@@ -18,8 +18,9 @@ from ckpttool import Checkpoint, InputError, Part, Tensor, convert, open_checkpo
 from ckpttool.formats.bounds import resolve_dtype
 from ckpttool.nesting import DEVICE, DTYPE, PARAMETER, SIZE, Instance, Reference
 from tests.helpers import THOROUGH, exact, stored, tree, unpickle
-from tests.paths import REFERENCE
+from tests.paths import REFERENCE, ROOT
 
+GOLDEN = ROOT / "tests/golden/v2"
 DTYPES = [
     *("bool", "complex64", "bfloat16", "float16", "float32", "float64"),
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
@@ -111,6 +112,13 @@ def test_all_that_weights_only_loads_comes_back(ckpt, target):
     torch.save(state, "in.pt")
     ckpt("convert", "in.pt", target)
     assert ckpt("convert", target, "out.pt").err == ""
+    assert described(load("out.pt")) == described(state)
+
+
+def test_two_optimizers_without_their_networks():
+    state = {"optimizers": [Run(seed).train(1).optimizer.state_dict() for seed in (0, 1)], "iter": 1}
+    torch.save(state, "in.state")
+    convert(convert("in.state", "m.safetensors").path, "out.pt")
     assert described(load("out.pt")) == described(state)
 
 
@@ -226,6 +234,18 @@ def test_what_is_left_out_leaves_the_rest_in_place(ckpt):
     assert out["net"]["0.weight"].data_ptr() == out["net"]["3.weight"].data_ptr()
 
 
+def test_without_the_optimizer_only_the_weights_remain(ckpt):
+    torch.save(Run(0).train(1).state(), "run.pt")
+    assert "leaves out random, best" in ckpt("convert", "run.pt", "out.safetensors", "--no-optimizer").err
+    network().load_state_dict(safetensors.torch.load_file("out.safetensors"), strict=True)
+
+
+def test_a_tensor_that_cannot_be_converted_is_reported_only_if_its_part_is_chosen(ckpt):
+    torch.save({"a": {"w": torch.ones(2), "s": torch.eye(2).to_sparse()}, "b": {"w": torch.ones(2)}}, "in.pt")
+    assert "a/s (sparse_coo)" in ckpt("convert", "in.pt", "a.pt", "--part", "a").err
+    assert ckpt("convert", "in.pt", "b.pt", "--part", "b").err == ""
+
+
 def test_a_weight_file_cannot_hold_the_plain_values(ckpt):
     torch.save({"model": {"w": torch.ones(2)}, "epoch": 3}, "in.pt")
     assert "values around them are left out" in ckpt("convert", "in.pt", "w.npy").err
@@ -301,3 +321,19 @@ def test_an_average_is_a_checkpoint_like_its_inputs(ckpt):
         if key != "3.weight":  # tied to one that has been done
             tensor.copy_((tensor.double() + second["net"][key]) / 2)
     assert described(load("a.pt")) == described(first)
+
+
+# Stored files keep opening
+
+
+@pytest.mark.parametrize("name", ["run.safetensors", "dropped.safetensors"])
+def test_a_golden_file_converts_back(name):
+    assert described(load(convert(GOLDEN / name, "back.pt").path)) == described(load(GOLDEN / "source.pt"))
+
+
+def test_the_golden_model_opens():
+    found = open_checkpoint(GOLDEN / "model.pt")
+    assert (found.name, found.family, found.iteration, found.seed) == ("gold", "Line", 2, 7)
+    assert exact([found.options, found.extras]) == exact([{"lr": np.float32(0.5)}, {"fork": (1, b"a")}])
+    assert found.loss_history.values.tolist() == [[2], [1]]
+    assert (found.parts["net"].tensors["w:0"].read().tolist(), found.parts["opt"].step) == ([1, 2], 2)

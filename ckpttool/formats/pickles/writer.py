@@ -49,17 +49,17 @@ class Persistent:
     id: Any
 
 
-def write_pickle(value: Any, sink: Sink, protocol: int = 4) -> None:
+def write_pickle(value: Any, sink: Sink, *, protocol: int = 4, budget: Budget | None = None) -> None:
     """Pickle `value` to `sink`, with each `Tensor` as a NumPy array and each `Table` as a list of lists.
 
-    For protocol 2, `value` must hold no arrays, bytes or sets.
+    For protocol 2, `value` must hold no arrays, bytes or sets. `budget` is the one that the reader will have.
 
     Raises:
         InputError: The pickle would take more steps to read than the reader allows.
         TypeError: The value holds something other than plain data.
     """
     sink.write(pickle.PROTO + bytes([protocol]))
-    steps = Budget().steps
+    steps = (budget or Budget()).steps
     for piece in _pickled(value):
         if isinstance(piece, bytes):
             try:

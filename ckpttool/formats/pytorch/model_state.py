@@ -26,7 +26,7 @@ _ENTRY = "ckpt"
 
 def object_to_store(checkpoint: Checkpoint) -> Any:
     """Return the object that stands for a checkpoint in a PyTorch file, and log a notice of anything that it lacks."""
-    if checkpoint.family or (checkpoint.has_one_namespace and len(checkpoint.parts) > 1 and checkpoint.nesting is None):
+    if checkpoint.family or (checkpoint.has_one_namespace and len(checkpoint.parts) > 1):
         if _ENTRY in checkpoint.parts:
             raise InputError(f"In a model for PyTorch, the name {_ENTRY} is reserved. Write this part as safetensors.")
         document, arrays = describe(checkpoint)
@@ -34,7 +34,7 @@ def object_to_store(checkpoint: Checkpoint) -> Any:
         return parts | {_ENTRY: document | {"metadata": checkpoint.metadata, "arrays": arrays}}
     # What PyTorch wrote gets no further entry, because `load_state_dict` would refuse it.
     state = {
-        "iteration": checkpoint.iteration and checkpoint.nesting is None,
+        "iteration": checkpoint.iteration and checkpoint.nesting is None and not checkpoint.is_lone_part,
         "options": checkpoint.options or checkpoint.extras,
         "losses": len(checkpoint.loss_history),
         "metadata": checkpoint.metadata.keys() - {FORMAT},

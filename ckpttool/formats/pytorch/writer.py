@@ -17,6 +17,7 @@ from ckpttool.errors import InputError
 from ckpttool.formats.bounds import require_expansion, require_state, require_tensor_names, too_large_to_write
 from ckpttool.formats.pickles.writer import Call, Global, Persistent, write_pickle
 from ckpttool.formats.pytorch.dtypes import OMITTED_STORAGES, READABLE, STORAGES, UNTYPED
+from ckpttool.formats.pytorch.files import budget_for
 from ckpttool.formats.pytorch.model_state import object_to_store
 from ckpttool.formats.source import Content, Sink
 from ckpttool.formats.zips.writer import write_zip
@@ -41,13 +42,15 @@ def write_pytorch(checkpoint: Checkpoint, path: Path) -> dict[str, Content]:
     """
     pickler, pickled = _Pickler(path), io.BytesIO()
     tensors = [tensor for part in checkpoint.parts.values() for tensor in part.tensors.values()]
+    nbytes = sum(tensor.nbytes for tensor in distinct(tensors))
     try:
         require_state(checkpoint)
-        require_expansion(checkpoint.nbytes, sum(tensor.nbytes for tensor in distinct(tensors)))
+        require_expansion(checkpoint.nbytes, nbytes)
         require_tensor_names([key for part in checkpoint.parts.values() for key in part.tensors])
     except ValueError as error:
         raise too_large_to_write(error) from error
-    write_pickle(pickler.recipe(object_to_store(checkpoint)), cast(Sink, pickled), _PROTOCOL)
+    recipe = pickler.recipe(object_to_store(checkpoint))
+    write_pickle(recipe, cast(Sink, pickled), protocol=_PROTOCOL, budget=budget_for(nbytes))
     if pickler.simplified:
         changes = some_of([f"{old} as {new}" for old, new in sorted(pickler.simplified.items())], 10)
         message = "Objects that torch.load(weights_only=True) refuses are written as plain data: %s."

@@ -110,7 +110,8 @@ def _metadata_errors(path: Path) -> Iterator[None]:
 def _from_document(path: Path, document: Any, tensors: dict[str, Tensor]) -> Checkpoint:
     """Distribute the tensors to the parts that the document lists. Every tensor must belong to exactly one."""
     entries = document["parts"]
-    is_flat = document["family"] is None and (len(entries) == 1 or all("roles" in entry for entry in entries))
+    is_sorted_by_role = all("roles" in entry and "nesting" not in entry for entry in entries)
+    is_flat = document["family"] is None and (len(entries) == 1 or is_sorted_by_role)  # as `has_one_namespace`
     arrays = {name: tensor for name, tensor in tensors.items() if name.startswith(header.OWN)}
     unclaimed = {name: tensor for name, tensor in tensors.items() if name not in arrays}
 
