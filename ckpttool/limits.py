@@ -44,6 +44,11 @@ ZIP_EXPANSION = 200  # times the zip's own size, if it expands to more than ZIP_
 ZIP_FREE_BYTES = 256_000_000
 NPY_HEADER_BYTES = 10_000  # NumPy's own bound
 
+# Hugging Face folders
+COMPANIONS = 1_000  # the small files that are copied with the weights
+COMPANION_BYTES = 100_000_000
+TRAINER_STEPS = 2_000_000  # the latest steps, whose losses are read
+
 # TensorFlow and ONNX
 PROTOBUF_FIELDS = 1_000_000
 

@@ -47,6 +47,11 @@ def summaries() -> Iterator[bytes]:
     yield b"== Current iteration: 3 ==\r\n==-- Model Options --==\r\n== a: [1, (2.5, {'b': None})] =="
 
 
+def trainer_states() -> Iterator[bytes]:
+    yield b'{"global_step": 9, "best_model_checkpoint": "a/b", "log_history": [{"loss": 1.5, "step": 4}, {"step": 8}]}'
+    yield b'{"global_step": 0, "epoch": 0.5, "dtype": "float32", "text_config": {"torch_dtype": "float32"}}'
+
+
 def keras_files() -> Iterator[bytes]:
     yield from (path.read_bytes() for path in sorted((REFERENCE / "keras").iterdir()))
     with h5py.File(stream := io.BytesIO(), "w") as file:
@@ -74,6 +79,7 @@ SEEDS = {
     "jpeg": jpegs,
     "pak": paks,
     "summary": summaries,
+    "trainer": trainer_states,
     "keras": keras_files,
     "onnx": onnx_files,
 }

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ckpttool import Checkpoint, InputError
 from ckpttool.data.faceset import open_faceset
+from ckpttool.formats import hugging_face
 from ckpttool.formats.format import Files, Format
 from ckpttool.formats.keras import KERAS
 from ckpttool.formats.leras import data_dat, summary, weights
@@ -72,10 +73,21 @@ def tensors(format: Format, path: Path) -> None:
     write_safetensors(format.read(Files(path, {})), _Sink())
 
 
+def hugging_face_json(path: Path) -> None:
+    """Read the input as each of the JSON files of a Hugging Face folder."""
+    source = Source.at(path)
+    with suppress(InputError):
+        hugging_face.module_folders(source)
+    with suppress(InputError):
+        hugging_face.config_with_dtype(source, "float16")
+    write_safetensors(hugging_face.read_trainer_state(source), _Sink())
+
+
 TARGETS: dict[str, tuple[str, Callable[[Path], None]]] = {
     "pickle": ("data.dat", pickle_index),
     "jpeg": ("face.jpg", faces),
     "pak": ("faceset.pak", faces),
+    "trainer": ("trainer_state.json", hugging_face_json),
     "summary": ("summary.txt", summary_text),
     "keras": ("m.h5", partial(tensors, KERAS)),
     "onnx": ("m.onnx", partial(tensors, ONNX)),

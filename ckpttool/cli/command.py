@@ -45,6 +45,8 @@ class _PathType(click.Path):
 
 
 PATH = _PathType(path_type=Path, readable=False)
+DESTINATION = _PathType(path_type=str, readable=False)
+"""A path to write. It stays a string, because a `Path` would lose the separator at the end that marks a folder."""
 
 
 def whole_number(low: int, high: float = math.inf) -> Callable[[str], int]:

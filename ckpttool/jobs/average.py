@@ -74,7 +74,7 @@ def average(
     sources = find_sources(paths, model)
     terms = list(map(_term, paths, sources, weights))
     result = mean(terms)
-    with open_output(output, result, force) as writer:
+    with open_output(output, result, sources[terms.index(newest(terms))], force) as writer:
         if writer.stamps:  # see `open_output`
             terms = list(map(_term, paths, sources, weights))
             result = mean(terms)

@@ -77,7 +77,8 @@ def convert(
 
     Args:
         source: The checkpoint to read, as in `open_checkpoint`.
-        target: A .safetensors or .pt file, an .npy weight file, or a folder for DeepFaceLab's files.
+        target: A .safetensors or .pt file, an .npy weight file, or a folder. A string that ends in a path separator
+            is a folder. A Hugging Face folder converts to another, with its config, tokenizer and other small files.
         model: The name of one of several models in the source's folder.
         to: "safetensors", "pytorch" or "leras" (DeepFaceLab's format), whatever the target's ending.
         dtype: The type to which floating-point weights are cast, such as "float16", "bfloat16" or `np.float32`.
@@ -112,7 +113,8 @@ def convert(
     renames = list(rename_key.items() if isinstance(rename_key, Mapping) else rename_key)
     selection = Selection(_listed(part), keep_optimizer, _listed(include), _listed(exclude), renames)
     checkpoint = _read(origin, selection)
-    location = destination(Path(target), checkpoint, to, max_shard_size)
+    cast = Cast(resolve_dtype(dtype or "float32"))
+    location = destination(target, checkpoint, to, max_shard_size, origin=origin, dtype=dtype and cast.dtype.name)
     if metadata and location.format is not SAFETENSORS:
         raise InputError(f"{location.path}: only safetensors has metadata. Leave out --metadata.")
     if drop_shared and location.format is LERAS:
@@ -125,7 +127,6 @@ def convert(
             checkpoint = _read(origin, selection)  # taking the lock may have finished an interrupted save
         if metadata:
             checkpoint = _with_metadata(checkpoint, metadata)
-        cast = Cast(resolve_dtype(dtype or "float32"))
         if dtype:
             checkpoint = cast.weights_of(checkpoint)
         if location.format is SAFETENSORS:  # after the cast, which unties a weight from a tensor that is not cast

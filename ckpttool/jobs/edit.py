@@ -232,7 +232,7 @@ def edit(
     else:
         origin = find_source(path, model)
         stored = edits.read(origin)
-        writing_result = open_output(output, edits.named(stored), force)
+        writing_result = open_output(output, edits.named(stored), origin, force)
     with writing_result as writer:
         stored = edits.read(origin) if stored is None or writer.stamps else stored
         result = edits.named(edits.apply(stored, origin, family))

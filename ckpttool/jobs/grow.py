@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from ckpttool.arithmetic.difference import Pair, differing_options
@@ -92,9 +91,9 @@ def grow(
         record = TrainingRecord.of(source).continuing(source.iteration or 1, "", restarts=True)
         result = record.stored_in(replace(result, previews=None))
 
-    if origin.prefix.is_same(destination(Path(output), result).prefix):
+    if origin.prefix.is_same(destination(output, result).prefix):
         raise InputError(f"{output}: this is the model that is to grow.", remedy="Give another --output.")
-    with open_output(output, result, force) as writer:
+    with open_output(output, result, origin, force) as writer:
         save(writer, result, origin, on_progress)
     changed = differing_options(small.options.values, large.options.values)
     return Growth(Saved.by(writer, result), changed, Pair(stored.parameters, result.parameters), is_exact(small, large))

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ckpttool.checkpoint import Checkpoint, distinct
+from ckpttool.checkpoint import Checkpoint, Table, distinct
 from ckpttool.errors import InputError
 from ckpttool.formats.leras import LERAS
 from ckpttool.formats.leras.weights import needs_widening
@@ -47,14 +47,16 @@ class Saved:
         )
 
 
-def open_output(output: AnyPath, checkpoint: Checkpoint, force: bool) -> AbstractContextManager[Writer]:
-    """Open a writer for a command's `--output`.
+def open_output(
+    output: AnyPath, checkpoint: Checkpoint, origin: Location, force: bool
+) -> AbstractContextManager[Writer]:
+    """Open a writer for a command's `--output`, which is computed from the checkpoint at `origin`.
 
     If the writer finds files there, the caller must read its inputs again: the output may be one of them, and taking
     the lock may have finished an interrupted save of it.
     """
     refuse_entry(Path(output))
-    return open_writer(destination(Path(output), checkpoint), overwrite=force, keep=True)
+    return open_writer(destination(output, checkpoint, origin=origin), overwrite=force, keep=True)
 
 
 def check_file_output(output: Path, source: Path, force: bool) -> None:
@@ -101,6 +103,8 @@ def adapt_to_format(checkpoint: Checkpoint, location: Location, keep_previews: b
     """Return the checkpoint as it is to be written to `location`, and log a notice of each thing that will change."""
     if checkpoint.omitted:
         log.warning("Left out, as ckpt cannot convert them: %s.", describe_omitted(checkpoint))
+    if checkpoint.is_lone_part:  # a Trainer's losses would be stored as a tensor, which `load_state_dict` refuses
+        checkpoint = replace(checkpoint, loss_history=Table())
     if location.format is not LERAS:
         if checkpoint.previews is None or keep_previews:
             return checkpoint
@@ -144,5 +148,5 @@ def save_checkpoint(checkpoint: Checkpoint, path: AnyPath, *, to: str | None = N
             The model is wholly old or wholly new, and the message says which.
     """
     refuse_entry(Path(path))
-    with open_writer(destination(Path(path), checkpoint, to), overwrite=force, keep=True) as writer:
+    with open_writer(destination(path, checkpoint, to), overwrite=force, keep=True) as writer:
         writer.save(checkpoint)

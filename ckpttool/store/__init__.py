@@ -12,9 +12,8 @@ The rest of ckpt uses only the names below. Inside, each row imports only from t
     transaction/      the lock, the commit protocol that survives a crash, and every change to the disk
 """
 
-from ckpttool.store.destinations import destination, file_destination, training_destination
+from ckpttool.store.destinations import AnyPath, destination, file_destination, training_destination
 from ckpttool.store.find import (
-    AnyPath,
     file_exists,
     find_candidates,
     find_checkpoint,

@@ -1,48 +1,78 @@
 """From a path that a user gave to the `Location` at which a checkpoint is to be written."""
 
+import os
 import sys
+from dataclasses import replace
 from pathlib import Path
+from typing import TypeAlias
 
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import InputError
 from ckpttool.formats.format import Format
 from ckpttool.formats.leras import LERAS
 from ckpttool.formats.leras.file_names import DATA, are_stock_parts, join_stem
+from ckpttool.formats.pytorch import PYTORCH
 from ckpttool.formats.registry import format_by_ending, writable_formats
 from ckpttool.formats.safetensors import SAFETENSORS
 from ckpttool.formats.source import read_errors, read_only
 from ckpttool.store.locations.file_set import FileSet
+from ckpttool.store.locations.hugging_face import HuggingFaceFolder
 from ckpttool.store.locations.location import Location
 from ckpttool.store.locations.model_folder import ModelFolder
 from ckpttool.store.locations.shards import UNSHARDED, Shards, is_index_name
 from ckpttool.store.transaction.prefix import Prefix, refuse_other_spelling
+
+AnyPath: TypeAlias = str | os.PathLike[str]
 
 # A user who gives one of these endings expects that format, and would be surprised by a folder of that name.
 _OTHER_ENDINGS = {".dfm", ".gguf", ".h5", ".keras", ".onnx", ".pb", ".tflite", ".zip"}
 
 
 def destination(
-    path: Path, checkpoint: Checkpoint, to: str | None = None, max_shard_size: int | None = None
+    target: AnyPath,
+    checkpoint: Checkpoint,
+    to: str | None = None,
+    max_shard_size: int | None = None,
+    *,
+    origin: Location | None = None,
+    dtype: str | None = None,
 ) -> Location:
-    """Return the location for writing `checkpoint` to `path`.
+    """Return the location for writing `checkpoint` to `target`.
 
     Args:
-        path: A file, or a folder for DeepFaceLab's files.
-        checkpoint: What is to be written. In a folder, its name and family give the file names.
+        target: A file or a folder. A string that ends in a path separator is a folder, whatever its ending.
+        checkpoint: What is to be written. In a DeepFaceLab folder, its name and family give the file names.
         to: The name of the format. By default the ending decides, and a path without a known one is a folder.
         max_shard_size: The most bytes of tensor data in a shard, to write sharded safetensors.
+        origin: Where the checkpoint comes from. If that is a Hugging Face folder, a folder gets its small files too.
+        dtype: The type to which the weights are cast, which a Hugging Face folder's config must state.
 
     Raises:
         InputError: If ckpt does not write that format, or the path cannot hold the checkpoint.
     """
-    if to is None:
+    path, is_folder = Path(target), os.fspath(target).endswith((os.sep, os.altsep or os.sep))
+    if to is None and not is_folder:
         _refuse_read_only_ending(path)
-    format = _format_for(path, to)
+    format = LERAS if to is None and is_folder else _format_for(path, to)
+    source = HuggingFaceFolder.around(origin) if origin and checkpoint.family is None else None
+    if source and to != LERAS.name and (is_folder or (source is origin and not _has_file_ending(path))):
+        return _hugging_face_destination(path, checkpoint, source, format if to else None, max_shard_size, dtype)
+    if is_folder and (format is not LERAS or (to is None and (max_shard_size or not _is_model(checkpoint)))):
+        _refuse_file(path)
+        format = format if to else SAFETENSORS
+        path /= "pytorch_model.bin" if format is PYTORCH else f"model{format.endings[0]}"
     if max_shard_size is not None:
-        return _shard_destination(path, format, max_shard_size)
-    if format is LERAS and path.suffix.lower() not in LERAS.endings:
+        location = _shard_destination(path, format, max_shard_size)
+    elif format is LERAS and (is_folder or path.suffix.lower() not in LERAS.endings):
         return _folder_destination(path, checkpoint)
-    return file_destination(path, to)
+    else:
+        location = file_destination(path, format.name)
+    # The user may name the weights of a Hugging Face folder by their file. Its config must follow a cast all the same.
+    folder = HuggingFaceFolder.named_by(path)
+    is_in_place = origin and source and folder and folder.prefix.is_same(source.prefix) and origin.format is format
+    if dtype and folder and is_in_place and folder.format is format and (whole := folder.for_cast(dtype)):
+        return replace(whole, shard_bytes=getattr(location, "shard_bytes", None))
+    return location
 
 
 def training_destination(path: Path, checkpoint: Checkpoint, source: Format) -> Location:
@@ -93,25 +123,60 @@ def _refuse_read_only_ending(path: Path) -> None:
     raise InputError(f"{path}: ckpt does not write {ending} files. Give a folder, or a name ending in .safetensors.")
 
 
+def _has_file_ending(path: Path) -> bool:
+    with read_errors(path):
+        is_known = format_by_ending(path) or is_index_name(path) or path.suffix.lower() in _OTHER_ENDINGS
+        return bool(is_known) and not path.is_dir()
+
+
+def _is_model(checkpoint: Checkpoint) -> bool:
+    return checkpoint.family is not None or are_stock_parts(checkpoint.parts)
+
+
+def _refuse_file(folder: Path) -> None:
+    with read_errors(folder):
+        if folder.is_file():
+            raise InputError(f"{folder}: this is a file, but the model needs a folder. Choose another path.")
+
+
+def _hugging_face_destination(
+    path: Path,
+    checkpoint: Checkpoint,
+    source: HuggingFaceFolder,
+    format: Format | None,
+    max_shard_size: int | None,
+    dtype: str | None,
+) -> Location:
+    _refuse_file(path)
+    folder = source.copy_to(path, checkpoint)
+    keeps_format = folder.prefix.is_same(source.prefix) and max_shard_size is None
+    format = format or (source.format if keeps_format else SAFETENSORS)
+    if max_shard_size is not None:
+        _require_shardable(path, format, max_shard_size)
+    return replace(folder, format=format, shard_bytes=max_shard_size, dtype=dtype)
+
+
 def _folder_destination(path: Path, checkpoint: Checkpoint) -> Location:
-    if checkpoint.family is None and not are_stock_parts(checkpoint.parts):
+    if not _is_model(checkpoint):
         raise InputError(
             f"{path}: these tensors are not a model, so they make no model folder. "
             "Give a .safetensors or .npy file name."
         )
-    with read_errors(path):
-        if path.is_file():
-            raise InputError(f"{path}: this is a file, but a DeepFaceLab model needs a folder. Choose another path.")
+    _refuse_file(path)
     prefix = Prefix(path, join_stem(checkpoint.name, checkpoint.family))
     prefix.require_storable()
     refuse_other_spelling(prefix.path(DATA))  # the save checks this too, but a run's first save may be hours away
     return ModelFolder(prefix)
 
 
-def _shard_destination(path: Path, format: Format, max_shard_size: int) -> Location:
+def _require_shardable(path: Path, format: Format, max_shard_size: int) -> None:
     if format is not SAFETENSORS:
         raise InputError(f"{path}: only safetensors has shards. Give a name such as {path / 'model.safetensors'}.")
     if max_shard_size < 1:
         raise InputError(f"{path}: a shard cannot hold {max_shard_size} bytes. Give a size such as 5GB.")
+
+
+def _shard_destination(path: Path, format: Format, max_shard_size: int) -> Location:
+    _require_shardable(path, format, max_shard_size)
     with read_errors(path):
         return Shards.at(path / "model.safetensors" if path.is_dir() else path, max_shard_size)

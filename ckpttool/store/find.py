@@ -5,30 +5,29 @@ The path may be a file or a folder, may lead into a zip, and may end in `@REF` t
 
 import os
 from collections.abc import Callable
-from os import PathLike
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import DamageError, InputError
+from ckpttool.formats.hugging_face import PYTORCH_STEMS
 from ckpttool.formats.leras.file_names import BACKUPS, SUMMARY, group_by_model
 from ckpttool.formats.registry import format_by_content, format_by_ending, known_endings
 from ckpttool.formats.safetensors import SAFETENSORS
 from ckpttool.formats.signatures import is_zip
 from ckpttool.formats.source import Source, read_errors
 from ckpttool.formats.zips import ZipPath
-from ckpttool.store.destinations import file_destination
+from ckpttool.store.destinations import AnyPath, file_destination
 from ckpttool.store.history import Entry, find_entry, has_history, list_entries
 from ckpttool.store.locations import locations_at
 from ckpttool.store.locations.file_set import FileSet, current_file
+from ckpttool.store.locations.hugging_face import HuggingFaceFolder
 from ckpttool.store.locations.location import Location, with_retries
 from ckpttool.store.locations.model_folder import ModelFolder, models_in
 from ckpttool.store.locations.shards import UNSHARDED, Shards, is_index_name, shards_named_by
 from ckpttool.store.transaction.commit import visible_files
 from ckpttool.store.transaction.prefix import SIDECAR, Prefix, as_listed, composed
 from ckpttool.text import some_of
-
-AnyPath: TypeAlias = str | PathLike[str]
 
 # A path that does not exist may still name a lost model, a TensorFlow checkpoint or shards, by one of these.
 _IMPLIED_ENDINGS = ("", SIDECAR, ".index", ".index.json")
@@ -184,8 +183,11 @@ def _find_by_history(path: Path, model: str | None) -> Location:
             return lost[0]
         raise
     location = _only_one(path, found)
+    if isinstance(location, HuggingFaceFolder):
+        return next(iter(_histories_of(location.weights_path)), location)
     # A restore may have turned shards back into one file, whose history is still stored under the shards' prefix.
-    return next(iter(_histories_of(location.path)), location) if _is_unsharded(location) else location
+    may_have_other = _is_unsharded(location) or HuggingFaceFolder.named_by(location.path)
+    return next(iter(_histories_of(location.path)), location) if may_have_other else location
 
 
 def other_history(location: Location) -> Path | None:
@@ -207,7 +209,8 @@ def _lost_models_in(folder: Path, model: str | None) -> list[Location]:
     found = [
         location
         for stem in sorted(stems)
-        for location in _histories_of(folder / stem) or [ModelFolder(Prefix(folder, stem))]
+        for location in _histories_of(folder / (stem + UNSHARDED if stem in PYTORCH_STEMS else stem))
+        or [ModelFolder(Prefix(folder, stem))]
         if has_history(location) or location.read_summary().iteration is not None
     ]
     if model is not None:
@@ -221,7 +224,9 @@ def _histories_of(file: Path) -> list[Location]:
     candidates = ModelFolder.named_by(file)
     if format := format_by_ending(file, writable=True) or (SAFETENSORS if file.is_file() else None):
         candidates.append(FileSet.at(file, format))
-    if file.suffix == UNSHARDED or is_index_name(file):
+    if folder := HuggingFaceFolder.named_by(file):
+        candidates.append(folder)
+    elif file.suffix == UNSHARDED or is_index_name(file):
         candidates.append(Shards.at(file))
     # A file that was split into shards in place has two histories. The later one can undo the last command.
     return sorted(filter(has_history, candidates), key=_latest_entry_time, reverse=True)

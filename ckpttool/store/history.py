@@ -175,7 +175,7 @@ def _has_files(folder: Path) -> bool:
 def _entry(location: Location, entry_id: str, folder: Path) -> Entry:
     if (record := read_record(folder)) is None:
         return _entry_without_record(location, entry_id, folder, UNKNOWN)
-    copy, progress = location.moved_to(Prefix(folder, record.stem)), record.progress
+    copy, progress = location.moved_to(Prefix(folder, record.stem)).covering(record.files), record.progress
     nbytes = sum(digest.size for digest in record.files.values())
     return Entry(
         entry_id,

@@ -13,7 +13,7 @@ import numpy as np
 
 from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.errors import CkptError, InputError, WorkError
-from ckpttool.formats.source import Content, read_only, stop_holding
+from ckpttool.formats.source import Content, read_only, real_path, stop_holding
 from ckpttool.store.history import (
     BEST,
     Entry,
@@ -64,7 +64,8 @@ def write_lock(location: Location, *, salvage: bool = False) -> Iterator[None]:
     if location.format.write is None:
         raise read_only(location.path, location.format.description)
     location.prefix.require_storable()
-    stop_holding(location.prefix.owns)
+    _refuse_hub_cache(location)
+    stop_holding(location.owns)
     with ExitStack() as stack:
         try:
             stack.enter_context(locked(location.prefix))
@@ -137,6 +138,9 @@ class Writer:
         if entry == self._copy_of_live:
             return
         contents = {suffix: copy_of(file) for suffix, file in entry.location.including_temporaries().files().items()}
+        if (location := self.location.covering(contents)) != self.location:
+            self.location = location
+            self.stamps, self._expected_fingerprints = location.stamps(), self._fingerprints()
         progress = TrainingProgress(entry.iteration, entry.loss)
         self._save_files(contents, progress, entry.nbytes, entry.location.read_preview())
         self._copy_of_live = entry
@@ -172,6 +176,7 @@ class Writer:
             if self._last_save is None:
                 for suffix in sorted(contents.keys() - self.stamps.keys()):
                     refuse_other_spelling(prefix.path(suffix))
+            prefix.require_reachable(contents)
             disk.require_space(prefix.sidecar, nbytes)
             picture = {PREVIEW: content_of(preview)} if preview else {}
             staged = stage(prefix.within(prefix.staging), {**picture, **contents})
@@ -357,6 +362,15 @@ def write_folder(folder: Path, files: Iterable[tuple[str, bytes]]) -> None:
     finally:
         with suppress(OSError):
             disk.remove(draft)
+
+
+def _refuse_hub_cache(location: Location) -> None:
+    """Refuse to change Hugging Face's cache, from which every program would get the changed model as the hub's own."""
+    folder = real_path(location.prefix.folder)
+    halves = ("snapshots", "blobs")  # of a repository in the cache: links by name, and the files that they lead to
+    repositories = (each.parent for each in (folder, *folder.parents) if each.name in halves)
+    if any(all((repository / half).is_dir() for half in halves) for repository in repositories):
+        raise read_only(location.path, "a model in Hugging Face's cache")
 
 
 def _unwritable(path: Path, error: OSError) -> CkptError:

@@ -23,6 +23,7 @@ from tests.helpers import THOROUGH, TINY
 from tests.history.models import deepfacelab_saves, version
 
 FOLDER, FILE, INDEX = "model", "m.safetensors", "m.safetensors.index.json"
+HUB = "hub"
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,21 @@ def sharded():
     shutil.rmtree(FOLDER)
 
 
+def hugging_face():
+    """Make a Hugging Face folder of a `.bin` file, with a file in a subfolder."""
+    import torch
+
+    Path(HUB, "pooling").mkdir(parents=True)
+    torch.save({"w": torch.ones(2), "b": torch.zeros(2)}, Path(HUB, "pytorch_model.bin"))
+    Path(HUB, "config.json").write_text('{"dtype": "float32"}')
+    Path(HUB, "pooling", "config.json").write_text("{}")
+
+
+def cast_hugging_face():
+    hugging_face()
+    convert(HUB, HUB, to="safetensors", dtype="float16", force=True)
+
+
 def newest_damaged():
     saved(FOLDER, 1, 2, 3, 4)
     next(Path().rglob("s3-*/*encoder.npy")).write_bytes(b"")
@@ -173,6 +189,10 @@ CASES = {
         f"convert {FILE} {FILE} --force --dtype float16", FILE, A_FILE, ("error", "full disk")
     ),
     "convert shards in place": Case(f"convert {INDEX} {INDEX} --force --dtype float16", INDEX, sharded, ()),
+    "convert to a Hugging Face folder": Case(f"convert {HUB} new/", "new", hugging_face, ()),
+    "convert a Hugging Face folder in place": Case(
+        f"convert {HUB} {HUB} --force --to safetensors --dtype float16", HUB, hugging_face, ()
+    ),
     "resume-train later": Case(partial(training, earlier_saves=2), FOLDER, A_FOLDER, ()),
     "resume-train without links": Case(partial(training, earlier_saves=2, links=False), FILE, A_FILE, ("full disk",)),
     "resume-train with a new best": Case(keeping_the_best, FILE, A_FILE),
@@ -190,6 +210,7 @@ if THOROUGH:
         "convert a file into shards": Case(f"convert {FILE} {FILE} --force --max-shard-size 12", FILE, A_FILE),
         "convert shards into a file": Case(f"convert {FILE} {FILE} --force", FILE, sharded),
         "resume-train": Case(f"resume-train {FILE} {' '.join(counter.FLAGS)} --steps 1", FILE, A_COUNTER),
+        "restore a Hugging Face folder": Case(f"restore {HUB} s1", HUB, cast_hugging_face),
         "edit a folder": Case(f"edit {FOLDER} --iteration 9", FOLDER, A_FOLDER),
     }
 # `Proof` does not fit these, as one changes two model names and the others no model: see test_rename_and_report.py.

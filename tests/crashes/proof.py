@@ -38,7 +38,7 @@ class State:
 
 
 def _contents(location):
-    return {location.prefix.stem + suffix: path.read_bytes() for suffix, path in location.files().items()}
+    return {location.prefix.name(suffix): path.read_bytes() for suffix, path in location.files().items()}
 
 
 class Proof:
@@ -51,6 +51,7 @@ class Proof:
         self.new = self._state(root := trial.lay_out(trial.moments[-1].after_kill()))
         self.prefix = find_checkpoint(root / case.writes, purpose="history").prefix
         self.folder = self.prefix.folder.relative_to(root)
+        self.new_in_subfolders = self._in_subfolders(root)
         self.checked, self.second_crashes = {} if checked is None else checked, {}
         assert self.old != self.new
         self._require_tidy(root)
@@ -113,6 +114,8 @@ class Proof:
             assert self._state(root) == state
         self._require_in_place(root, state)
         self._require_tidy(root)
+        if state == self.new:
+            assert self._in_subfolders(root) == self.new_in_subfolders
         self.checked[image] = self.checked[recovered] = state
         return state
 
@@ -137,6 +140,11 @@ class Proof:
         for folder, folders, files in os.walk(root):
             assert not {*folders, *files} & LEFTOVERS
             assert all(Path(folder, name).stat().st_nlink == 1 for name in files), "a hard link was left behind"
+
+    def _in_subfolders(self, root):
+        """Return the files that a commit may put in subfolders, which no location lists."""
+        paths = (path for path in (root / self.folder).glob("*/*") if not path.parent.name.endswith("_ckpt"))
+        return {path.relative_to(root): path.read_bytes() for path in paths if path.is_file()}
 
     def _plain_files(self, root):
         return {path.name: path.read_bytes() for path in (root / self.folder).glob("*") if path.is_file()}

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from ckpttool import open_checkpoint, save_checkpoint
+from ckpttool.store import fingerprint
 from tests.helpers import tree
 from tests.limits import files
 from tests.limits.running import run
@@ -72,6 +73,17 @@ def test_the_names_in_a_manifest(inner, tmp_path, field, way):
     code, _, error = run("edit", inner, "--iteration", 5)
     assert code == (0 if field == "drops" else 2), error  # an id that no entry has drops nothing
     assert outside(inner) == before
+
+
+@pytest.mark.parametrize("name", ["/../../victim", "/a/../../../victim", "//victim", "/.git/config", "/link/victim"])
+def test_a_manifest_of_a_hugging_face_folder_stays_in_it(inner, tmp_path, name):
+    (inner / "link").symlink_to(tmp_path)
+    before = {name: fingerprint(tmp_path / "victim")}
+    manifest = {"version": 3, "stem": "tiny_SAEHD", "files": {}, "before": before, "adds": {}, "drops": []}
+    (inner / "tiny_SAEHD_ckpt").mkdir()
+    (inner / "tiny_SAEHD_ckpt" / "commit.json").write_text(json.dumps(manifest))
+    assert run("edit", inner, "--iteration", 5)[0] == 2
+    assert (tmp_path / "victim").read_text() == "mine"
 
 
 def test_a_tensorflow_pointer_looks_only_beside_itself(ckpt, tmp_path):

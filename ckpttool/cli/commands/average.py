@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from ckpttool.cli.command import PATH, Command, expand_paths, force_option, json_option, models_option
+from ckpttool.cli.command import DESTINATION, PATH, Command, expand_paths, force_option, json_option, models_option
 from ckpttool.cli.terminal import print_json, progress_bar
 from ckpttool.cli.views.editing import average_document, print_average
 from ckpttool.jobs.average import average
@@ -20,7 +20,9 @@ def _parse_numbers(_context: click.Context, _parameter: click.Parameter, given: 
 
 @click.command("average", cls=Command)
 @click.argument("paths", type=PATH, nargs=-1, required=True, metavar="A B...")
-@click.option("--output", type=PATH, required=True, help="A folder, or a file that ends in .safetensors, .pt or .npy.")
+@click.option(
+    "--output", type=DESTINATION, required=True, help="A folder, or a file that ends in .safetensors, .pt or .npy."
+)
 @click.option(
     "--weights", metavar="1,2,...", callback=_parse_numbers, help="Each input's weight in the mean.  [default: equal]"
 )

@@ -8,7 +8,7 @@ from typing import Any
 import click
 from rich.filesize import decimal
 
-from ckpttool.cli.command import PATH, Command, force_option, json_option, model_option, void_dtype_option
+from ckpttool.cli.command import DESTINATION, PATH, Command, force_option, json_option, model_option, void_dtype_option
 from ckpttool.cli.terminal import print_json, progress_bar, say
 from ckpttool.cli.views.history import print_kept
 from ckpttool.formats.registry import format_title, writable_formats
@@ -42,7 +42,7 @@ def _parse_metadata(_context: click.Context, _parameter: click.Parameter, pairs:
 
 @click.command("convert", cls=Command)
 @click.argument("src", type=PATH)
-@click.argument("dst", type=PATH)
+@click.argument("dst", type=DESTINATION)
 @model_option
 @click.option(
     "--to",
@@ -79,12 +79,12 @@ def _parse_metadata(_context: click.Context, _parameter: click.Parameter, pairs:
 @void_dtype_option
 @force_option
 @json_option
-def command(src: Path, dst: Path, no_optimizer: bool, as_json: bool, **choices: Any) -> None:
+def command(src: Path, dst: str, no_optimizer: bool, as_json: bool, **choices: Any) -> None:
     """Convert a checkpoint to safetensors, to PyTorch or to DeepFaceLab's files.
 
     SRC may also be a zipped model folder, Hugging Face shards, a TensorFlow checkpoint or an .npz.
     The ending of DST sets the format: .safetensors; .pt, .pth or .bin for PyTorch; .npy for one weight file;
-    or else a DeepFaceLab folder.
+    or else a folder. A Hugging Face folder converts to another, with its config and tokenizer.
 
     \b
     Examples:
@@ -93,6 +93,7 @@ def command(src: Path, dst: Path, no_optimizer: bool, as_json: bool, **choices: 
       ckpt convert workspace/model model.safetensors
       ckpt convert model.safetensors restored
       ckpt convert model small.safetensors --dtype float16 --no-optimizer
+      ckpt convert gpt2 half/ --dtype bfloat16
       ckpt convert model.ckpt-1000 out/model.safetensors --max-shard-size 5GB
     """
     with progress_bar("Converting") as on_progress:
@@ -104,7 +105,8 @@ def command(src: Path, dst: Path, no_optimizer: bool, as_json: bool, **choices: 
 
 
 def _print_result(done: Conversion, *, was_cast: bool) -> None:
-    shards = f" in {len(done.files) - 1:,} shards" if done.format == "safetensors" and len(done.files) > 1 else ""
+    count = sum(path.match("*-of-*.safetensors") for path in done.files)
+    shards = f" in {count:,} shards" if count > 1 else ""
     what = f"the folder {done.path}" if done.path.is_dir() else done.path
     say(f"Wrote {what} ({format_title(done.format)}{shards}, {done.tensors:,} tensors, {decimal(done.nbytes)}).")
     if done.largest_error_in:

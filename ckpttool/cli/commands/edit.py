@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from ckpttool.cli.command import (
+    DESTINATION,
     PATH,
     Command,
     family_option,
@@ -55,7 +56,7 @@ def _parse_donors(_context: click.Context, _parameter: click.Parameter, pairs: t
 @seed_option
 @click.option("--strip-previews", is_flag=True, help="Remove the preview batch, which holds training pictures.")
 @click.option("--rename", metavar="NAME", help="Rename the model. It keeps its history.")
-@click.option("--output", type=PATH, help="Save here, and leave PATH unchanged.")
+@click.option("--output", type=DESTINATION, help="Save here, and leave PATH unchanged.")
 @force_option
 @json_option
 def command(path: Path, as_json: bool, **choices: Any) -> None:

@@ -5,7 +5,16 @@ from typing import Any
 
 import click
 
-from ckpttool.cli.command import PATH, Command, force_option, json_option, model_option, seed_option, set_option
+from ckpttool.cli.command import (
+    DESTINATION,
+    PATH,
+    Command,
+    force_option,
+    json_option,
+    model_option,
+    seed_option,
+    set_option,
+)
 from ckpttool.cli.terminal import print_json, progress_bar
 from ckpttool.cli.views.editing import growth_document, print_growth
 from ckpttool.jobs.grow import grow
@@ -14,7 +23,7 @@ from ckpttool.jobs.grow import grow
 @click.command("grow", cls=Command)
 @click.argument("path", type=PATH)
 @set_option
-@click.option("--output", type=PATH, required=True, help="A folder, or a file that ends in .safetensors.")
+@click.option("--output", type=DESTINATION, required=True, help="A folder, or a file that ends in .safetensors.")
 @seed_option
 @model_option
 @force_option

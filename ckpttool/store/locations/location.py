@@ -7,7 +7,7 @@ and starts over if they changed. Inside `holding_files`, the tensors then stay r
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -124,6 +124,14 @@ class Location(ABC):
     def moved_to(self, prefix: Prefix) -> Self:
         """Return the same kind of location under another prefix, such as that of a copy in the history."""
         return replace(self, prefix=prefix)
+
+    def covering(self, suffixes: Collection[str]) -> "Location":
+        """Return the location that has a place for each of these files, which are those of an entry of its history."""
+        return self
+
+    def owns(self, path: Path) -> bool:
+        """Return whether a save here may replace or remove the file at `path`."""
+        return self.prefix.owns(path)
 
     def whole_model(self) -> "Location":
         """Return the model to which this file belongs if it is one part of a model, or else this location."""

@@ -69,7 +69,7 @@ def _pending_files(prefix: Prefix) -> dict[str, Path | None]:
     """Return the `pending_changes` by file name, including the files that a rename has yet to remove."""
     if (manifest := pending_manifest(prefix)) is None:
         return {}
-    files = {prefix.stem + suffix: path for suffix, path in _changes(prefix, manifest).items()}
+    files = {prefix.name(suffix): path for suffix, path in _changes(prefix, manifest).items()}
     if former := manifest.former:
         files |= dict.fromkeys(former.stem + suffix for suffix in _former_files_to_remove(prefix, former))
     return files
@@ -120,10 +120,13 @@ def _changes(prefix: Prefix, manifest: Manifest) -> dict[str, Path | None]:
 def _replace_files(prefix: Prefix, manifest: Manifest) -> None:
     # DeepFaceLab knows nothing of manifests, so the order matters. The new data.dat must not reach the disk before
     # the files that it needs, and a file that only the old data.dat needs must not be removed before it.
+    subfolders = prefix.subfolders(manifest.files)
+    for folder in subfolders:
+        disk.make_folder(folder)
     for suffix, staged in still_staged(prefix, manifest).items():
         if suffix == manifest.last:
-            disk.sync_folder(prefix.sidecar)
-            disk.sync_folder(prefix.folder)
+            for folder in (prefix.sidecar, *subfolders, prefix.folder):
+                disk.sync_folder(folder)
         with _ignoring_open_preview(suffix):
             disk.replace_open(staged, prefix.path(suffix), prefix.sidecar)
     disk.sync_folder(prefix.folder)

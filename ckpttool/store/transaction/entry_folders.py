@@ -26,7 +26,7 @@ from ckpttool.store.transaction.staging import MALFORMED, FileDigest, content_of
 ID = re.compile(r"s[1-9][0-9]{0,17}")
 NAME = re.compile(rf"{ID.pattern}-[a-z]+")
 
-_RECORD_FILE = "entry.json"
+RECORD_FILE = "entry.json"
 _VERSION = 1
 _LOSS_ROWS = 100
 
@@ -122,15 +122,15 @@ class EntryRecord:
 def write_record(folder: Path, record: EntryRecord) -> None:
     """Write the record into an entry's folder, durably."""
     fields = {"version": _VERSION, **asdict(record), "time": record.time.isoformat()}
-    disk.remove(folder / _RECORD_FILE)
-    write_durably(folder / _RECORD_FILE, content_of(json.dumps(fields, indent=2).encode()))
+    disk.remove(folder / RECORD_FILE)
+    write_durably(folder / RECORD_FILE, content_of(json.dumps(fields, indent=2).encode()))
     disk.sync_folder(folder)
 
 
 def read_record(folder: Path) -> EntryRecord | None:
     """Read an entry's record. Return None if it is missing, damaged or too new: the files may still be good."""
     with suppress(*MALFORMED):
-        match read_json(Source.at(folder / _RECORD_FILE)):
+        match read_json(Source.at(folder / RECORD_FILE)):
             case {
                 "version": int(version),
                 "reason": str(reason),

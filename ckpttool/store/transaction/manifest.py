@@ -14,10 +14,10 @@ from ckpttool.formats.bounds import load_json
 from ckpttool.formats.source import Source, file_system, read_errors
 from ckpttool.store.transaction import disk
 from ckpttool.store.transaction.entry_folders import NAME
-from ckpttool.store.transaction.prefix import Prefix, require_plain_names
+from ckpttool.store.transaction.prefix import BESIDE, Prefix, require_plain_names
 from ckpttool.store.transaction.staging import MALFORMED, FileDigest, content_of, read_file_digests, write_durably
 
-_VERSION, _RENAMING_VERSION = 1, 2
+_VERSION, _RENAMING_VERSION, _BESIDE_VERSION = 1, 2, 3
 _FINGERPRINT_BYTES = 1 << 16
 
 
@@ -55,11 +55,18 @@ class Manifest:
         """The suffix of the file that is moved into place last."""
         return next(reversed(self.files), "")
 
+    @property
+    def version(self) -> int:
+        """The earliest version of the format that can describe this commit."""
+        if any(suffix.startswith(BESIDE) for suffix in (*self.files, *self.before)):
+            return _BESIDE_VERSION
+        return _RENAMING_VERSION if self.former else _VERSION
+
 
 def publish(prefix: Prefix, manifest: Manifest) -> None:
     """Write the manifest and rename it into place. That rename is the commit point."""
     disk.remove(draft_path(prefix))
-    fields = {"version": _RENAMING_VERSION if manifest.former else _VERSION, **asdict(manifest)}
+    fields = {"version": manifest.version, **asdict(manifest)}
     write_durably(draft_path(prefix), content_of(json.dumps(fields).encode()))
     disk.replace(draft_path(prefix), prefix.manifest)
 
@@ -91,7 +98,7 @@ def read_manifest(prefix: Prefix) -> Manifest | None:
         except (FileNotFoundError, NotADirectoryError):
             return None
     try:
-        if (fields := load_json(data))["version"] <= _RENAMING_VERSION:
+        if (fields := load_json(data))["version"] <= _BESIDE_VERSION:
             return _manifest_of(fields, prefix)
     except MALFORMED as error:
         raise interrupted_and_damaged(path, DamageCode.MALFORMED) from error
@@ -108,7 +115,11 @@ def _manifest_of(fields: Any, prefix: Prefix) -> Manifest:
         former = FormerName(str(former["stem"]), dict(**former["files"]))
         require_plain_names(former.stem, former.files)
     drops = list(map(str, fields["drops"]))
-    return Manifest(stem, read_file_digests(fields["files"], stem), before, adds, drops, former or None)
+    manifest = Manifest(stem, read_file_digests(fields["files"], stem), before, adds, drops, former or None)
+    if manifest.version == _BESIDE_VERSION > fields["version"]:
+        raise ValueError(fields["version"])
+    prefix.require_reachable([*manifest.files, *before, *(former.files if former else ())])
+    return manifest
 
 
 def interrupted_and_damaged(path: Path, code: DamageCode) -> DamageError:

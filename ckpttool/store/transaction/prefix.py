@@ -2,17 +2,19 @@
 
 import os
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from ckpttool.errors import InputError
 from ckpttool.formats.source import file_system, real_path, unencodable
 from ckpttool.windows import long_path
 
 SIDECAR = "_ckpt"
+BESIDE = "/"
+"""Starts a suffix that is a whole path in the folder, for a file that is not named after the stem: `/config.json`."""
 PREVIEW = f"{SIDECAR}/preview.png"
 # What belongs to a model besides the files that a save writes. The last three are DeepFaceLab's.
 MOVED_ON_RENAME = (f"{SIDECAR}/history", "_autobackups", "_history", "_model.dfm")
@@ -66,11 +68,34 @@ class Prefix:
     def path(self, suffix: str) -> Path:
         """Return the path of the file with this suffix.
 
-        Suffixes come from files, so they are checked. They may lead only into the sidecar, as `_ckpt/state.json` does.
+        Suffixes come from files, so they are checked. They may lead into the sidecar, as `_ckpt/state.json` does,
+        but never out of the folder, nor to anything hidden such as `.git`.
         """
+        if suffix.startswith(BESIDE):
+            if f"{BESIDE}." in suffix:
+                raise InputError(f"{self.folder}: {suffix!r} is hidden, or outside the folder. Use a plain name.")
+            return self.folder.joinpath(*map(self._checked, suffix.split(BESIDE)[1:]))
         if suffix.startswith(f"{SIDECAR}/"):
             return self.sidecar / self._checked(suffix.removeprefix(f"{SIDECAR}/"))
         return self.folder / self._checked(self.stem + suffix)
+
+    def name(self, suffix: str) -> str:
+        """Return the path of the file with this suffix, relative to the folder and with forward slashes."""
+        return suffix.removeprefix(BESIDE) if suffix.startswith(BESIDE) else self.stem + suffix
+
+    def subfolders(self, suffixes: Iterable[str]) -> list[Path]:
+        """Return the folders that lie between the prefix's own and these files, outermost first."""
+        names = (PurePosixPath(suffix) for suffix in suffixes if suffix.startswith(BESIDE))
+        return [self.path(str(folder)) for folder in sorted({each for name in names for each in name.parents[:-1]})]
+
+    def require_reachable(self, suffixes: Collection[str]) -> None:
+        """Refuse files that a commit could not put in place, or only by writing through a link to another folder."""
+        for folder in self.subfolders(suffixes):
+            if folder.is_file() or real_path(folder).parent != real_path(folder.parent) or folder.is_symlink():
+                raise InputError(f"{folder}: this is a file or a link, but a folder is to be written. Move it away.")
+        for path in (self.path(suffix) for suffix in suffixes if suffix.startswith(BESIDE)):
+            if path.is_dir():
+                raise InputError(f"{path}: this is a folder, but a file is to be written. Move it away.")
 
     def _checked(self, name: str) -> str:
         if not _is_plain(name):

@@ -1,6 +1,6 @@
 """Writing files durably, and taking their digests on the way. A commit's files are first written like this."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -62,9 +62,9 @@ def stage(draft: Prefix, contents: Mapping[str, Content]) -> dict[str, FileDiges
 
 
 @contextmanager
-def durable_folders(draft: Prefix, suffixes: Iterable[str]) -> Iterator[None]:
+def durable_folders(draft: Prefix, suffixes: Collection[str]) -> Iterator[None]:
     """Create the folders that these files need, and sync them after the block has written the files."""
-    folders = sorted({draft.path(suffix).parent for suffix in suffixes} | {draft.folder})
+    folders = sorted({draft.path(suffix).parent for suffix in suffixes} | {draft.folder, *draft.subfolders(suffixes)})
     for folder in folders:
         disk.make_folder(folder)
     yield
