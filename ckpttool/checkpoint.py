@@ -366,6 +366,11 @@ def distinct(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
             yield tensor
 
 
+def distinct_bytes(parts: Iterable[Part]) -> int:
+    """Return the size of the parts, with a tied tensor counted once."""
+    return sum(tensor.nbytes for tensor in distinct(each for part in parts for each in part.tensors.values()))
+
+
 def whole_number(counter: Tensor) -> int | None:
     """Return a counter's value, or None unless it is a single finite number that fits in 64 bits."""
     if counter.size != 1 or counter.dtype.kind not in "iuf":

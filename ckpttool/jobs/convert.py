@@ -12,10 +12,10 @@ from ckpttool.checkpoint import Checkpoint, Omitted
 from ckpttool.errors import InputError, errors_about
 from ckpttool.formats.bounds import resolve_dtype
 from ckpttool.formats.leras import LERAS
-from ckpttool.formats.safetensors import SAFETENSORS, require_metadata_keys, with_shared_dropped
+from ckpttool.formats.safetensors import SAFETENSORS, dropped_names, require_metadata_keys, with_shared_dropped
 from ckpttool.formats.source import holding_files, read_errors, real_path
 from ckpttool.jobs.opening import find_source, with_void_dtype
-from ckpttool.jobs.saving import adapt_to_format, counting_progress, describe_omitted, stored_tensors
+from ckpttool.jobs.saving import adapt_to_format, counting_progress, describe_omitted, stored_bytes
 from ckpttool.jobs.selection import Selection
 from ckpttool.progress import OnProgress
 from ckpttool.store import AnyPath, Location, destination, open_writer, refuse_entry
@@ -32,8 +32,8 @@ class Conversion:
     Attributes:
         path: The file or folder. For shards, their index.
         format: The name of its format.
-        tensors: How many tensors were written. One that is stored once for several names counts once.
-        nbytes: The size of their data.
+        tensors: How many tensors were written.
+        nbytes: The size of their data. A tied tensor that is stored once counts once.
         largest_error: The largest absolute rounding error of the cast to `dtype`, or 0.
         largest_error_in: The name of the tensor with that error, if there was one.
         kept: The id of the history's entry with the model that was replaced, if one was kept.
@@ -133,12 +133,11 @@ def convert(
             checkpoint = _with_shared(checkpoint, drop=drop_shared)
         checkpoint = adapt_to_format(checkpoint, location, keep_previews)
         writer.save(counting_progress(checkpoint, location, on_progress))
-    stored = stored_tensors(checkpoint, location)
     return Conversion(
         location.path,
         location.format.name,
-        len(stored),
-        sum(tensor.nbytes for tensor in stored),
+        sum(len(each.tensors) for each in checkpoint.parts.values()) - len(dropped_names(checkpoint)),
+        stored_bytes(checkpoint, location),
         cast.largest_error,
         cast.largest_error_in,
         writer.kept,
@@ -179,9 +178,8 @@ def _with_shared(checkpoint: Checkpoint, *, drop: bool) -> Checkpoint:
     """Arrange for safetensors to store each tied tensor once, or else log that it stores copies."""
     if drop:
         return with_shared_dropped(checkpoint)
-    if copies := [
-        full_key(checkpoint, checkpoint.parts[part], key) for tie in checkpoint.ties for part, key in tie[1:]
-    ]:
+    copies = [full_key(checkpoint, checkpoint.parts[part], key) for tie in checkpoint.ties for part, key in tie[1:]]
+    if copies:
         log.warning("Tied tensors are stored as copies (%s). --drop-shared stores each once.", some_of(copies))
     return checkpoint
 

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ckpttool.checkpoint import Checkpoint, Table, distinct
+from ckpttool.checkpoint import Checkpoint, Table, distinct_bytes
 from ckpttool.errors import InputError
 from ckpttool.formats.leras import LERAS
 from ckpttool.formats.leras.weights import needs_widening
@@ -15,7 +15,6 @@ from ckpttool.formats.safetensors.document import is_only_tensors
 from ckpttool.formats.source import read_errors
 from ckpttool.progress import OnProgress, ProgressCounter
 from ckpttool.store import AnyPath, Location, Writer, destination, open_writer, refuse_entry
-from ckpttool.tensor import Tensor
 from ckpttool.text import some_of
 
 log = logging.getLogger(__name__)
@@ -87,16 +86,15 @@ def save(
     writer.save(counted, preview, finite_only=checkpoint.family is not None)
 
 
-def stored_tensors(checkpoint: Checkpoint, location: Location) -> list[Tensor]:
-    """Return the tensors whose bytes a save writes. A tied tensor may be stored once for all its names."""
-    tensors = [tensor for part in checkpoint.parts.values() for tensor in part.tensors.values()]
-    return list(distinct(tensors)) if location.format is PYTORCH or dropped_names(checkpoint) else tensors
+def stored_bytes(checkpoint: Checkpoint, location: Location) -> int:
+    """Return how many bytes of tensor data a save writes. A tied tensor may be stored once for all its names."""
+    shares = location.format is PYTORCH or dropped_names(checkpoint)
+    return distinct_bytes(checkpoint.parts.values()) if shares else checkpoint.nbytes
 
 
 def counting_progress(checkpoint: Checkpoint, location: Location, on_progress: OnProgress | None) -> Checkpoint:
     """Wrap a checkpoint so that saving it reports progress."""
-    total = sum(tensor.nbytes for tensor in stored_tensors(checkpoint, location))
-    return ProgressCounter(on_progress, total).checkpoint(checkpoint)
+    return ProgressCounter(on_progress, stored_bytes(checkpoint, location)).checkpoint(checkpoint)
 
 
 def adapt_to_format(checkpoint: Checkpoint, location: Location, keep_previews: bool) -> Checkpoint:

@@ -53,6 +53,7 @@ def destination(
     path, is_folder = Path(target), os.fspath(target).endswith((os.sep, os.altsep or os.sep))
     if to is None and not is_folder:
         _refuse_read_only_ending(path)
+        to = PYTORCH.name if origin and _is_named_like_pytorch_file(path, origin) else None
     format = LERAS if to is None and is_folder else _format_for(path, to)
     source = HuggingFaceFolder.around(origin) if origin and checkpoint.family is None else None
     if source and to != LERAS.name and (is_folder or (source is origin and not _has_file_ending(path))):
@@ -129,6 +130,14 @@ def _has_file_ending(path: Path) -> bool:
         return bool(is_known) and not path.is_dir()
 
 
+def _is_named_like_pytorch_file(path: Path, origin: Location) -> bool:
+    """Return whether `path` is named like a PyTorch source whose ending tells no format, such as .ckpt or .tar."""
+    if origin.format is not PYTORCH or path.suffix != origin.path.suffix or _has_file_ending(path):
+        return False
+    with read_errors(path):
+        return origin.path.is_file() and (path.is_file() or (bool(path.suffix) and not path.is_dir()))
+
+
 def _is_model(checkpoint: Checkpoint) -> bool:
     return checkpoint.family is not None or are_stock_parts(checkpoint.parts)
 
@@ -160,7 +169,7 @@ def _folder_destination(path: Path, checkpoint: Checkpoint) -> Location:
     if not _is_model(checkpoint):
         raise InputError(
             f"{path}: these tensors are not a model, so they make no model folder. "
-            "Give a .safetensors or .npy file name."
+            "Give a .safetensors, .pt or .npy file name, or choose the format with `convert --to`."
         )
     _refuse_file(path)
     prefix = Prefix(path, join_stem(checkpoint.name, checkpoint.family))
@@ -171,7 +180,8 @@ def _folder_destination(path: Path, checkpoint: Checkpoint) -> Location:
 
 def _require_shardable(path: Path, format: Format, max_shard_size: int) -> None:
     if format is not SAFETENSORS:
-        raise InputError(f"{path}: only safetensors has shards. Give a name such as {path / 'model.safetensors'}.")
+        example = path.with_suffix(UNSHARDED) if format_by_ending(path) else path / "model.safetensors"
+        raise InputError(f"{path}: only safetensors has shards. Give a name such as {example}.")
     if max_shard_size < 1:
         raise InputError(f"{path}: a shard cannot hold {max_shard_size} bytes. Give a size such as 5GB.")
 

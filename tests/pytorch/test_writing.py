@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import errno
 import json
 import pickletools
 import shutil
@@ -17,6 +18,7 @@ from safetensors.numpy import save_file
 from ckpttool import Checkpoint, InputError, Part, Tensor, convert, open_checkpoint, save_checkpoint
 from ckpttool.formats.bounds import resolve_dtype
 from ckpttool.nesting import DEVICE, DTYPE, PARAMETER, SIZE, Instance, Reference
+from ckpttool.store.transaction import disk
 from tests.helpers import THOROUGH, exact, stored, tree, unpickle
 from tests.paths import REFERENCE, ROOT
 
@@ -142,7 +144,7 @@ def test_every_dtype_and_shape(mmap):
 def test_the_zip_is_valid_and_always_the_same(ckpt, tmp_path):
     torch.save(network().state_dict(), "in.pt")
     done = json.loads(ckpt("convert", "in.pt", "a.ckpt", "--to", "pytorch", "--json").out)
-    assert (done["format"], done["tensors"], done["bytes"]) == ("pytorch", 7, 4 * (28 + 16 + 7) + 8)
+    assert (done["format"], done["tensors"], done["bytes"]) == ("pytorch", 8, 4 * (28 + 16 + 7) + 8)
     progress = []
     convert("a.ckpt", "b.pt", on_progress=lambda *counts: progress.append(counts))
     assert progress[-1] == (done["bytes"], done["bytes"])
@@ -209,6 +211,22 @@ def test_a_dtype_that_pytorch_lacks_is_refused(tmp_path):
     with pytest.raises(InputError, match="cannot write float6_e2m3fn"):
         save_checkpoint(Checkpoint({"a": Part("a", {"w": narrow})}), "out.pt")
     assert tree(tmp_path) == {}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("room", [0, 100, 1500, 2300])
+def test_a_full_disk_leaves_the_old_file(ckpt, tmp_path, monkeypatch, room):
+    torch.save(network().state_dict(), "m.pt")
+    before, write = tree(tmp_path), disk.write
+
+    def write_until_full(stream, data):
+        if stream.tell() + len(data) > room:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(stream, data)
+
+    monkeypatch.setattr(disk, "write", write_until_full)
+    assert "No space left" in ckpt("convert", "m.pt", "m.pt", "--force", code=3).err
+    assert tree(tmp_path) == before
 
 
 # Choosing and renaming
@@ -310,6 +328,13 @@ def test_a_cast_in_place_keeps_the_ties_and_can_be_undone(ckpt, tmp_path):
     assert (net["0.weight"].dtype, net["0.weight"].data_ptr()) == (torch.bfloat16, net["3.weight"].data_ptr())
     ckpt("restore", "run.pt", "full")
     assert (tmp_path / "run.pt").read_bytes() == original
+
+
+@pytest.mark.parametrize(("source", "target"), [("a.ckpt", "a.ckpt"), ("a.pth.tar", "b.tar"), ("last", "last")])
+def test_a_file_that_is_named_like_its_source_is_pytorch_too(source, target):
+    torch.save({"w": torch.ones(1)}, source)
+    convert(source, target, dtype="float16", force=True)
+    assert load(target)["w"].dtype == torch.float16
 
 
 def test_an_average_is_a_checkpoint_like_its_inputs(ckpt):

@@ -13,6 +13,7 @@ from ckpttool.cli.terminal import print_json, progress_bar, say
 from ckpttool.cli.views.history import print_kept
 from ckpttool.formats.registry import format_title, writable_formats
 from ckpttool.jobs.convert import Conversion, convert
+from ckpttool.text import quantity
 
 
 def _parse_size(_context: click.Context, _parameter: click.Parameter, size: str | None) -> int | None:
@@ -108,7 +109,8 @@ def _print_result(done: Conversion, *, was_cast: bool) -> None:
     count = sum(path.match("*-of-*.safetensors") for path in done.files)
     shards = f" in {count:,} shards" if count > 1 else ""
     what = f"the folder {done.path}" if done.path.is_dir() else done.path
-    say(f"Wrote {what} ({format_title(done.format)}{shards}, {done.tensors:,} tensors, {decimal(done.nbytes)}).")
+    size = f"{quantity(done.tensors, 'tensor')}, {decimal(done.nbytes)}"
+    say(f"Wrote {what} ({format_title(done.format)}{shards}, {size}).")
     if done.largest_error_in:
         say(f"The largest rounding error is {done.largest_error:.3g}, in {done.largest_error_in}.")
     elif was_cast:

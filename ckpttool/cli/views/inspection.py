@@ -1,7 +1,7 @@
 """The result of `ckpt inspect`: the overview on the screen, with its loss curves, and the JSON."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import islice
 from typing import Any
@@ -16,7 +16,7 @@ from rich.text import Text
 from ckpttool.arithmetic.excerpt import excerpt_of
 from ckpttool.arithmetic.pairing import full_key
 from ckpttool.arithmetic.statistics import statistics_of
-from ckpttool.checkpoint import Checkpoint, Part, Signature, TensorRole, distinct
+from ckpttool.checkpoint import Checkpoint, Part, Signature, TensorRole, distinct_bytes
 from ckpttool.cli.terminal import text
 from ckpttool.cli.views.findings import finding_document
 from ckpttool.cli.views.history import recent_entries
@@ -147,7 +147,7 @@ def _heading(inspection: Inspection) -> RenderableType:
         text(" ".join(str(word) for word in kind if word), "bold"),
         text(format_title(inspection.format), "dim"),
     ]
-    facts = [f"{checkpoint.parameters:,} parameters", decimal(_stored_bytes(checkpoint.parts.values()))]
+    facts = [f"{checkpoint.parameters:,} parameters", decimal(distinct_bytes(checkpoint.parts.values()))]
     if (epoch := _epoch(checkpoint)) is not None:
         facts.insert(0, f"epoch {epoch:,}")
     if checkpoint.family or checkpoint.iteration is not None:
@@ -163,15 +163,10 @@ def _epoch(checkpoint: Checkpoint) -> float | None:
     return number if type(number) in (int, float) else None
 
 
-def _stored_bytes(parts: Iterable[Part]) -> int:
-    """Return the size of the parts, with a tied tensor counted once."""
-    return sum(tensor.nbytes for tensor in distinct(each for part in parts for each in part.tensors.values()))
-
-
 def _notes(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
     """Yield the lines under the table of parts, each with its title."""
     parts = checkpoint.parts.values()
-    total, kept = _stored_bytes(parts), _stored_bytes(part for part in parts if part.role == "weights")
+    total, kept = distinct_bytes(parts), distinct_bytes(part for part in parts if part.role == "weights")
     if checkpoint.family is None and 0 < kept < total and any(part.role == "optimizer" for part in parts):
         share = f"{decimal(total - kept)}, or {(total - kept) / total:.0%}"
         yield "Could be stripped", f"{share}, with `ckpt convert --no-optimizer`"
@@ -216,7 +211,7 @@ def _parts(checkpoint: Checkpoint) -> Table:
     for part in checkpoint.parts.values():
         parameters = f"{part.size:,}" if part.role == "weights" else ""
         content = _optimizer(checkpoint, part) if part.role == "optimizer" else _dtypes(part)
-        table.add_row(text(part.name), f"{len(part.tensors):,}", parameters, decimal(_stored_bytes([part])), content)
+        table.add_row(text(part.name), f"{len(part.tensors):,}", parameters, decimal(distinct_bytes([part])), content)
     return table
 
 

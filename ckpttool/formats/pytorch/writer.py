@@ -12,7 +12,7 @@ from typing import Any, cast
 import numpy as np
 
 from ckpttool import nesting
-from ckpttool.checkpoint import Checkpoint, distinct
+from ckpttool.checkpoint import Checkpoint, distinct_bytes
 from ckpttool.errors import InputError
 from ckpttool.formats.bounds import require_expansion, require_state, require_tensor_names, too_large_to_write
 from ckpttool.formats.pickles.writer import Call, Global, Persistent, write_pickle
@@ -41,8 +41,7 @@ def write_pytorch(checkpoint: Checkpoint, path: Path) -> dict[str, Content]:
         InputError: PyTorch lacks a tensor's dtype, or ckpt could not read the file back.
     """
     pickler, pickled = _Pickler(path), io.BytesIO()
-    tensors = [tensor for part in checkpoint.parts.values() for tensor in part.tensors.values()]
-    nbytes = sum(tensor.nbytes for tensor in distinct(tensors))
+    nbytes = distinct_bytes(checkpoint.parts.values())
     try:
         require_state(checkpoint)
         require_expansion(checkpoint.nbytes, nbytes)
