@@ -18,11 +18,13 @@ import re
 import signal
 import sys
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import h5py
 import numpy as np
 
+_BLOCK_BYTES, _CACHED_BLOCKS = 1 << 15, 1 << 10
 _PIECE_BYTES = 1 << 20
 # Keras numbers an attribute that it had to split, as in layer_names0, layer_names1.
 _ATTRIBUTES = re.compile(r"name|backend|keras_version|(model|training)_config|(layer|weight)_names\d*")
@@ -34,10 +36,11 @@ def send(*message: Any, payload: bytes = b"") -> None:
 
 
 class ParentFile(io.RawIOBase):
-    """The file that the parent has open."""
+    """The file that the parent has open. It is fetched in blocks, since the library reads a few bytes at a time."""
 
     def __init__(self, size: int) -> None:
         self._size, self._position = size, 0
+        self._block = lru_cache(_CACHED_BLOCKS)(self._fetch)
 
     def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
         self._position = offset + (0, self._position, self._size)[whence]
@@ -47,12 +50,19 @@ class ParentFile(io.RawIOBase):
         view = memoryview(buffer)
         if self._position + len(view) > self._size:
             raise OSError("truncated file")  # as the library words it
-        for start in range(0, len(view), _PIECE_BYTES):
-            count = min(_PIECE_BYTES, len(view) - start)
-            send("read", self._position, count)
-            view[start : start + count] = sys.stdin.buffer.read(count)
-            self._position += count
-        return len(view)
+        while view:
+            number, skipped = divmod(self._position, _BLOCK_BYTES)
+            data = self._block(number)[skipped : skipped + len(view)]
+            view[: len(data)], view = data, view[len(data) :]
+            self._position += len(data)
+        return len(buffer)
+
+    def _fetch(self, number: int) -> bytes:
+        offset = number * _BLOCK_BYTES
+        send("read", offset, count := min(_BLOCK_BYTES, self._size - offset))
+        if len(data := sys.stdin.buffer.read(count)) < count:
+            sys.exit()  # the parent has gone
+        return data
 
 
 def describe(group: Any, path: str, seen: set[int]) -> Iterator[dict[str, Any]]:

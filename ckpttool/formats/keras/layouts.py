@@ -82,7 +82,7 @@ def variables_by_position(file: Hdf5, config: Any) -> Iterator[Variable]:
             raise ValueError(f"it holds {_portable(path)} twice")
 
     ranks = {path: rank for rank, path in enumerate(layers)}
-    for owner in sorted(stored, key=lambda owner: [ranks.get(path, len(ranks)) for path in _ancestors(owner)]):
+    for owner in sorted(stored, key=lambda owner: [ranks[path] for path in _ancestors(owner) if path in ranks]):
         values = {position: file.datasets[path] for position, path in stored[owner].items()}
         name, attribute = names.get(owner, ""), owner.rpartition("/")[2]
         roles: dict[str, TensorRole] = {}
