@@ -81,9 +81,18 @@ def trained():
     return model
 
 
+@pytest.fixture(scope="module")
+def saved(trained, tmp_path_factory):
+    """The folder with that model in each form."""
+    folder = tmp_path_factory.mktemp("keras")
+    for form in FORMS:
+        save(trained, folder / form)
+    return folder
+
+
 @pytest.mark.parametrize("form", FORMS)
-def test_every_tensor_is_what_keras_loads(ckpt, tmp_path, trained, form):
-    path = save(trained, tmp_path / form)
+def test_every_tensor_is_what_keras_loads(ckpt, tmp_path, trained, saved, form):
+    path = saved / form
     loaded = network()
     loaded.load_weights(path)
     expected = {key: variable.numpy() for key, variable in by_key(loaded).items()}
@@ -101,8 +110,8 @@ def test_every_tensor_is_what_keras_loads(ckpt, tmp_path, trained, form):
     assert bits(load_file(tmp_path / "m.safetensors")) == bits(expected)
 
 
-def test_the_older_form_names_the_weight_of_each_slot(tmp_path, trained):
-    state = open_checkpoint(save(trained, tmp_path / "m.h5")).parts["optimizer"]
+def test_the_older_form_names_the_weight_of_each_slot(trained, saved):
+    state = open_checkpoint(saved / "m.h5").parts["optimizer"]
     optimizer = trained.optimizer
     keys = {id(variable): key for key, variable in by_key(trained).items()}
     lists = {"momentum": optimizer._momentums, "average": optimizer._model_variables_moving_average}
@@ -187,8 +196,8 @@ def rewrite(source, target, rename=str, **storage):
     ],
     ids=["plain", "windows", "keras-2.13", "compressed", "big-endian"],
 )
-def test_without_names_in_the_weights_the_config_has_them(tmp_path, trained, changes):
-    path = save(trained, tmp_path / "m.keras")
+def test_without_names_in_the_weights_the_config_has_them(tmp_path, saved, changes):
+    path = saved / "m.keras"
     # The config does not name the layers inside a layer, which keep the names of their attributes.
     renames = {"gru_cell": "cell", "attention_output": "output_dense"}
     renames |= {name: f"{name}_dense" for name in ("query", "key", "value")}
@@ -198,9 +207,9 @@ def test_without_names_in_the_weights_the_config_has_them(tmp_path, trained, cha
     assert values(rewrite(path, tmp_path / "old.keras", **changes)) == expected
 
 
-def test_a_model_saved_as_a_folder(tmp_path, trained):
+def test_a_model_saved_as_a_folder(tmp_path, trained, saved):
     trained.save(tmp_path / "folder", zipped=False)
-    assert list(values(tmp_path / "folder").items()) == list(values(save(trained, tmp_path / "m.keras")).items())
+    assert list(values(tmp_path / "folder").items()) == list(values(saved / "m.keras").items())
 
 
 def test_the_stored_files_hold_one_model(ckpt):
