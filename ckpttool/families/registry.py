@@ -142,7 +142,7 @@ def _require_complete(model: Family) -> None:
 
 
 def loss_names(checkpoint: Checkpoint) -> list[str]:
-    """Return a name for each column of the loss history, or its number if the names are unknown.
+    """Return a name for each column of the loss history, or its number if there are several without names.
 
     A user's model stores the names in its checkpoint, because most commands do not have its class.
     """
@@ -150,7 +150,9 @@ def loss_names(checkpoint: Checkpoint) -> list[str]:
     family = family_of(checkpoint)
     names = family.loss_names if family else checkpoint.extras.get(LOSS_NAMES)
     is_named = isinstance(names, list | tuple) and len(names) == columns
-    return list(map(str, names if names and is_named else range(1, columns + 1)))
+    if names and is_named:
+        return list(map(str, names))
+    return ["loss"] if columns == 1 else list(map(str, range(1, columns + 1)))
 
 
 @contextmanager

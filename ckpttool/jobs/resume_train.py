@@ -315,7 +315,7 @@ class Session:
         refuse_entry(self._path if output is None else Path(output))
         if output is None:
             return self._location
-        return training_destination(Path(output), self._live.state, self._location.format)
+        return training_destination(output, self._live.state, self._location.format)
 
     @contextmanager
     def _open_writer(self, target: Location, *, overwrite: bool, keep: int) -> Iterator[Writer | None]:

@@ -1,5 +1,6 @@
 """From a path that a user gave to the `Location` at which a checkpoint is to be written."""
 
+import logging
 import os
 import sys
 from dataclasses import replace
@@ -9,6 +10,7 @@ from typing import TypeAlias
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import InputError
 from ckpttool.formats.format import Format
+from ckpttool.formats.hugging_face import CONFIG
 from ckpttool.formats.leras import LERAS
 from ckpttool.formats.leras.file_names import DATA, are_stock_parts, join_stem
 from ckpttool.formats.pytorch import PYTORCH
@@ -26,6 +28,8 @@ AnyPath: TypeAlias = str | os.PathLike[str]
 
 # A user who gives one of these endings expects that format, and would be surprised by a folder of that name.
 _OTHER_ENDINGS = {".dfm", ".gguf", ".h5", ".keras", ".onnx", ".pb", ".tflite", ".zip"}
+
+log = logging.getLogger(__name__)
 
 
 def destination(
@@ -50,7 +54,7 @@ def destination(
     Raises:
         InputError: If ckpt does not write that format, or the path cannot hold the checkpoint.
     """
-    path, is_folder = Path(target), os.fspath(target).endswith((os.sep, os.altsep or os.sep))
+    path, is_folder = Path(target), _ends_in_separator(target)
     if to is None and not is_folder:
         _refuse_read_only_ending(path)
         to = PYTORCH.name if origin and _is_named_like_pytorch_file(path, origin) else None
@@ -68,26 +72,22 @@ def destination(
         return _folder_destination(path, checkpoint)
     else:
         location = file_destination(path, format.name)
-    # The user may name the weights of a Hugging Face folder by their file. Its config must follow a cast all the same.
-    folder = HuggingFaceFolder.named_by(path)
-    is_in_place = origin and source and folder and folder.prefix.is_same(source.prefix) and origin.format is format
-    if dtype and folder and is_in_place and folder.format is format and (whole := folder.for_cast(dtype)):
-        return replace(whole, shard_bytes=getattr(location, "shard_bytes", None))
-    return location
+    return _with_config(location, source, origin.format, dtype) if origin and source and dtype else location
 
 
-def training_destination(path: Path, checkpoint: Checkpoint, source: Format) -> Location:
+def training_destination(target: AnyPath, checkpoint: Checkpoint, source: Format) -> Location:
     """Return the location for a training run's saves, refusing now what would otherwise fail hours later.
 
     The ending decides the format. Without a known one, the model keeps the format that it has.
     """
+    path = Path(target)
     _refuse_read_only_ending(path)
     if path.suffix.lower() in LERAS.endings:
         raise InputError(
             f"{path}: a .npy file holds one part, not a whole model. Give a folder, or a .safetensors file."
         )
     keeps_format = source.write and source is not LERAS and not format_by_ending(path)
-    return destination(path, checkpoint, source.name if keeps_format else None)
+    return destination(target, checkpoint, source.name if keeps_format else None)
 
 
 def file_destination(path: Path, to: str | None = None) -> Location:
@@ -122,6 +122,10 @@ def _refuse_read_only_ending(path: Path) -> None:
     if path.exists() and (format or ending == ".zip"):
         raise read_only(path, format.description if format else "a zip")
     raise InputError(f"{path}: ckpt does not write {ending} files. Give a folder, or a name ending in .safetensors.")
+
+
+def _ends_in_separator(target: AnyPath) -> bool:
+    return os.fspath(target).endswith((os.sep, os.altsep or os.sep))
 
 
 def _has_file_ending(path: Path) -> bool:
@@ -163,6 +167,20 @@ def _hugging_face_destination(
     if max_shard_size is not None:
         _require_shardable(path, format, max_shard_size)
     return replace(folder, format=format, shard_bytes=max_shard_size, dtype=dtype)
+
+
+def _with_config(location: Location, source: HuggingFaceFolder, format: Format, dtype: str) -> Location:
+    """Return the whole folder, if `location` names by their file the weights that are cast in place in it.
+
+    The weights were read from `source`, in `format`.
+    """
+    folder = HuggingFaceFolder.named_by(location.path)
+    if not (folder and folder.prefix.is_same(source.prefix) and (whole := folder.for_cast(dtype))):
+        return location
+    if format is location.format is folder.format:
+        return replace(whole, shard_bytes=location.shard_bytes if isinstance(location, Shards) else None)
+    log.warning("%s states another type, and is left as it is. Give the folder to change it too.", CONFIG)
+    return location
 
 
 def _folder_destination(path: Path, checkpoint: Checkpoint) -> Location:

@@ -10,12 +10,12 @@ from typing import Literal
 
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import DamageError, InputError
-from ckpttool.formats.hugging_face import PYTORCH_STEMS
+from ckpttool.formats.hugging_face import MARKERS, PYTORCH_STEMS
 from ckpttool.formats.leras.file_names import BACKUPS, SUMMARY, group_by_model
 from ckpttool.formats.registry import format_by_content, format_by_ending, known_endings
 from ckpttool.formats.safetensors import SAFETENSORS
 from ckpttool.formats.signatures import is_zip
-from ckpttool.formats.source import Source, read_errors
+from ckpttool.formats.source import Source, list_folder, read_errors
 from ckpttool.formats.zips import ZipPath
 from ckpttool.store.destinations import AnyPath, file_destination
 from ckpttool.store.history import Entry, find_entry, has_history, list_entries
@@ -99,7 +99,7 @@ def _find_all(path: Path, model: str | None) -> list[Location]:
         with read_errors(path):
             place = _enter_zip(as_listed(path))
             if not (found := locations_at(place)):
-                raise InputError(f"{place}: the folder holds no DeepFaceLab model. {_where_else(place)}")
+                raise InputError(f"{place}: the folder holds no model. {_where_else(place)}")
             if model is None or not place.is_dir():
                 return found
             if chosen := _named(found, model):
@@ -135,6 +135,10 @@ def _where_else(folder: Path) -> str:
             return f"Did you mean {inner}?"
     if single := next((name for name in names if name.endswith((".zip", *known_endings()))), None):
         return f"To open one file, name it, as in {folder / single}."
+    if any(path.is_dir() and not path.name.endswith((SIDECAR, BACKUPS)) for path in list_folder(folder)):
+        return "Give one of the checkpoints in its subfolders, which `ckpt ls` lists."
+    if not set(MARKERS).isdisjoint(names):
+        return "It has a Hugging Face config, but no weights. Copy or download those too."
     return "Give the folder with the files named like NAME_SAEHD_data.dat."
 
 

@@ -132,8 +132,27 @@ def test_a_cast_in_place_of_the_file_changes_the_config_too(ckpt, hub):
 
 def test_a_file_beside_the_source_changes_nothing_else(ckpt, tmp_path):
     before = files(hub := pretrained(tmp_path / "hub", "pytorch_model.bin"))
-    ckpt("convert", hub, hub / "model.safetensors")
+    assert "states another type" in ckpt("convert", hub, hub / "model.safetensors", "--dtype", "float16").err
     assert files(hub).items() > before.items()
+
+
+def test_a_folder_without_a_config_keeps_its_other_files_to_itself(ckpt, tmp_path, out):
+    (pretrained(tmp_path / "hub", "pytorch_model.bin") / "config.json").unlink()
+    assert "Beside the weights: tokenizer.json." in ckpt("convert", tmp_path / "hub", out).out
+
+
+def test_a_folder_that_is_no_model_says_why(ckpt, hub, tmp_path):
+    assert "`ckpt ls`" in ckpt("inspect", tmp_path, code=2).err
+    assert "no weights" in ckpt("inspect", hub / "1_Pooling", code=2).err
+
+
+def test_repair_brings_back_the_weights(ckpt, hub):
+    before = files(hub)
+    ckpt("snapshot", hub)
+    os.truncate(hub / "model.safetensors", 1000)
+    ckpt("repair", hub, "--apply")
+    assert_holds(hub)
+    assert files(hub).keys() == before.keys()
 
 
 def test_force_replaces_the_model_and_leaves_other_files(ckpt, hub, out):

@@ -10,6 +10,7 @@ from typing import Any, get_args
 import click
 
 from ckpttool.cli.command import (
+    DESTINATION,
     PATH,
     Command,
     engine_option,
@@ -56,7 +57,7 @@ def _parse_interval(_context: click.Context, _parameter: click.Parameter, given:
 )
 @click.option("--steps", type=whole_number(0), metavar="N", help="Train this many more iterations.")
 @click.option("--until", type=whole_number(0), metavar="ITER", help="Train up to this iteration.")
-@click.option("--output", type=PATH, help="Save here, and leave PATH unchanged.")
+@click.option("--output", type=DESTINATION, help="Save here, and leave PATH unchanged.")
 @force_option
 @click.option("--no-shuffle", is_flag=True, help="Use the samples in order, starting with the first.")
 @set_option

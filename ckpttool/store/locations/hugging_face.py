@@ -65,13 +65,14 @@ class HuggingFaceFolder(Location):
 
     @classmethod
     def of(cls, folder: Path) -> Self | None:
-        """Return the folder's model, if it has weights under a standard name, and they are not just safetensors."""
-        files = visible_files(folder) if folder.is_dir() else {}
-        is_marked = not files.keys().isdisjoint(hf.MARKERS)
+        """Return the folder's model, if its weights have a standard name. Safetensors that lie alone do not count."""
+        if not folder.is_dir():
+            return None
+        files = visible_files(folder)
         for stem in hf.PYTORCH_STEMS:
             location = cls(Prefix(folder, stem), format=SAFETENSORS)
             has_pytorch = bool(location._pytorch_files(files))
-            if (is_marked or has_pytorch) and location._has_safetensors():
+            if location._has_safetensors() and (has_pytorch or location.is_marked):
                 return location
             if has_pytorch:
                 return replace(location, format=PYTORCH)
@@ -106,7 +107,7 @@ class HuggingFaceFolder(Location):
         if isinstance(location, cls):
             return location
         folder = cls.named_by(location.path, or_variant=True)
-        return folder if folder and not folder._listing().keys().isdisjoint(hf.MARKERS) else None
+        return folder if folder and folder.is_marked else None
 
     # Names and paths
 
@@ -121,6 +122,11 @@ class HuggingFaceFolder(Location):
             return self._shards.replacement() or self._shards.path
         whole, index = self._pytorch_names
         return self.prefix.folder / (whole if whole in self._listing() else index)
+
+    @property
+    def is_marked(self) -> bool:
+        """Whether the folder has a config or a Trainer's state."""
+        return not self._listing().keys().isdisjoint(hf.MARKERS)
 
     @property
     def is_of_trainer(self) -> bool:
@@ -220,7 +226,8 @@ class HuggingFaceFolder(Location):
         if target.prefix.is_same(self.prefix):
             return target
         weights = [path for path in self.files().values() if not hf.MODEL_FILES.fullmatch(path.name)]
-        names = small_files(self.prefix, weights)
+        # Without a config, this may be a folder of downloads, whose other files have nothing to do with the model.
+        names = small_files(self.prefix, weights) if self.is_marked else self._own_companions(self._listing())
         return replace(target, companions=_needed_by(checkpoint, names), source=self.prefix)
 
     def for_cast(self, dtype: str) -> Self | None:
