@@ -19,7 +19,7 @@ _SECTIONS = {
     "Main commands": {
         "inspect": "Show the contents of a model or a tensor file.",
         "ls": "List every checkpoint under a folder, by run and step.",
-        "convert": "Convert to safetensors, or back to DeepFaceLab's files.",
+        "convert": "Convert to safetensors, PyTorch or DeepFaceLab's files.",
         "resume-train": "Continue training a model from exactly where it stopped.",
         "init": "Create a new, untrained model.",
         "demo": "Run the main commands on a tiny model.",
@@ -31,7 +31,7 @@ _SECTIONS = {
         "snapshot": "Save a verified copy in the model's history.",
         "log": "List snapshots, kept saves and autobackups.",
         "restore": "Go back to an entry in the history.",
-        "prune": "Delete old entries from the history, or old checkpoints of a run.",
+        "prune": "Delete old history entries, or a run's old checkpoints.",
         "watch": "Check and back up each save while DeepFaceLab trains.",
     },
     "Working on a model": {
