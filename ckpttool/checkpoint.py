@@ -64,7 +64,7 @@ class Table:
         for start, stop in pairwise(edges):
             yield self.values[start:stop, : self.widths[start]]
 
-    def extended(self, rows: Sequence[Sequence[float]]) -> "Table":
+    def extended(self, rows: Sequence[Sequence[float]] | Array) -> "Table":
         """Return a new table with `rows` appended."""
         return Table.stack([*self.blocks(), np.array(rows, np.float64)])
 

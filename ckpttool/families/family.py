@@ -24,6 +24,8 @@ T = TypeVar("T")
 
 LOSS_NAMES = "loss_names"
 """The key in a checkpoint's `extras` under which a user's model stores the names of its losses."""
+PLAIN_VIEW = "plain"
+"""The name of the view that `Family.preview` draws."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,19 @@ class OnnxInterface:
     compute: Callable[[Inputs], Mapping[str, Value]]
     opset: int = 13
     architecture: str | None = None
+
+
+@dataclass(frozen=True)
+class PreviewView:
+    """One way to show a model's outputs.
+
+    Attributes:
+        draw: A function like `Family.preview`.
+        headings: The title of each column, if the picture is a grid of squares with a row for each sample.
+    """
+
+    draw: Callable[[Inputs], Value]
+    headings: tuple[str, ...] = ()
 
 
 class Family(ABC):
@@ -334,6 +349,11 @@ class Family(ABC):
     def face_recipe(self) -> FaceRecipe | MaskRecipe | None:
         """Return how to make batches from aligned faces, or None if the model does not train on faces."""
         return None
+
+    def preview_views(self) -> dict[str, PreviewView]:
+        """Return the views in which a run can be watched, by name. By default `preview`, if the family has one."""
+        is_default = getattr(self.preview, "__func__", None) is Family.preview
+        return {} if is_default else {PLAIN_VIEW: PreviewView(self.preview)}
 
     def onnx_interface(self) -> OnnxInterface:
         """Return what `ckpt export` records. By default, `predict` for a batch of any size."""

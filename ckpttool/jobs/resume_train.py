@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
@@ -23,6 +23,7 @@ from ckpttool.options import exact_choice, integer, validate
 from ckpttool.store import AnyPath, Location, Writer, open_writer, refuse_entry, training_destination
 from ckpttool.train.batches import batch_source, data_digest
 from ckpttool.train.best_save import SaveScorer
+from ckpttool.train.control import RunControl
 from ckpttool.train.guard import OnCollapse
 from ckpttool.train.live_model import LiveModel
 from ckpttool.train.monitor import LossMonitor
@@ -122,6 +123,7 @@ class Session:
             self._live = self._load(self._start, seed)
         self._is_unsaved = bool(options or reinit or seed is not None)
         self._scorer = self._open_scorer(eval_src, eval_dst, eval_data, eval_samples)
+        self.control = RunControl(self._live)  # for ckpt's own commands. It is not part of the public API
 
     @property
     def iteration(self) -> int:
@@ -222,7 +224,8 @@ class Session:
         # files that the weights are read from. And workers that are connected find out at once if the chief refuses.
         if self._location.prefix.manifest.exists() or self._placement.cluster.workers > 1:
             _ = self._live.trainer
-        with self._open_writer(target, overwrite=force or output is None, keep=keep) as writer:
+        with ExitStack() as stack:
+            writer = stack.enter_context(self._open_writer(target, overwrite=force or output is None, keep=keep))
             started_here = target.prefix.is_same(self._start.location.prefix)
             settings = SaveSettings(
                 every=save_every,
@@ -235,10 +238,12 @@ class Session:
                 on_collapse=on_collapse,
                 scorer=self._scorer,
             )
+            control, board = self.control, Path(tensorboard) if tensorboard else None
+            stack.enter_context(control.running(first, last, target if writer else None, is_saved=started_here))
 
             def new_run() -> Run:
-                saver = Saver(self._live, writer, settings) if writer else None
-                return Run(self._live, last, saver, observer or Observer(), Path(tensorboard) if tensorboard else None)
+                saver = Saver(self._live, writer, settings, control) if writer else None
+                return Run(self._live, last, saver, observer or Observer(), control, board)
 
             outcome, failure = Outcome(target.path, 0, first, {}, engine=self.engine), None
             if settings.is_unsaved or last is None or first < last:
@@ -254,6 +259,7 @@ class Session:
             outcome = replace(outcome, best=self._scorer.best(target))
         if failure:
             self._live.is_unusable = True
+            control.update(state="failed", error=f"{target.path}: {failure}")
             raise CollapseError(f"{target.path}: {failure}", outcome)
         return outcome
 

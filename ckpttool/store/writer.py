@@ -160,6 +160,14 @@ class Writer:
             draft.commit(BEST, progress_of(draft.location), label=BEST, score=score, drops=[best.id] if best else [])
             return True
 
+    def snapshot(self, label: str | None) -> Entry:
+        """Copy the live files into the history."""
+        with self._exclusively(), transaction(self.prefix, self.location.path):
+            draft = draft_copy(self.location)
+            if not self._is_unchanged():
+                raise WorkError(f"{self.location.path}: another program changed the model, so no snapshot was taken.")
+            return draft.commit("snapshot", progress_of(draft.location), label=label)
+
     def close(self) -> None:
         """Wait for any save in another thread and refuse further ones, so that none outlasts the lock."""
         with self._mutex:

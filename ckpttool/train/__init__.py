@@ -15,6 +15,9 @@ Beside them are `batches` (the training data), `precision` (the type to compute 
 `tensorboard` (reporting on a run), `pure_objective` (for compiling a phase), and `trial` (the short run that tests
 a device).
 
+Other threads follow and steer a run through `control`. It has the run's status, `loss_history` and `live_previews`,
+and the `requests` that wait for the end of a step.
+
 A model also runs outside its training steps: `inference` calls it on a batch, `scoring` scores it on held-out samples,
 `best_save` does that for each save of a run, and `sheet` lays pictures out with labels.
 """

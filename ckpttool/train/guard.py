@@ -10,7 +10,9 @@ from dataclasses import replace
 from typing import Literal, TypeAlias
 
 from ckpttool.store import Entry, Writer
+from ckpttool.train.control import RunControl
 from ckpttool.train.live_model import LiveModel
+from ckpttool.train.loss_history import Mark
 from ckpttool.train.observer import CollapseReport
 from ckpttool.verification.collapse import LASTING, SPIKE, WINDOW, Collapse, find_collapse
 
@@ -32,6 +34,7 @@ class CollapseGuard:
     Args:
         live: The model in training.
         writer: The writer through which the run saves.
+        control: Is told of each collapse, and of a save that is put back.
         on_collapse: What the run does about a confirmed collapse.
         started_here: Whether the writer's location holds the state from which the run began.
 
@@ -41,9 +44,11 @@ class CollapseGuard:
         reports: Every collapse confirmed so far.
     """
 
-    def __init__(self, live: LiveModel, writer: Writer, on_collapse: OnCollapse, *, started_here: bool) -> None:
+    def __init__(
+        self, live: LiveModel, writer: Writer, control: RunControl, on_collapse: OnCollapse, *, started_here: bool
+    ) -> None:
         self._live, self.writer, self.on_collapse, self._started_here = live, writer, on_collapse, started_here
-        self._outputs = _OutputChecks(live)
+        self._control, self._outputs = control, _OutputChecks(live)
         self._start = self._next_review = live.iteration
         # An earlier run already reported any older jump, and the user chose to continue. A newer one is undecided.
         self._jumps_since = live.iteration - LASTING + 2
@@ -80,6 +85,8 @@ class CollapseGuard:
         """Check the model before its first step, so that a collapsed one is never taken for the last good save."""
         self._outputs.check()
         earlier = find_collapse(self._live.current_state())
+        if earlier:
+            self._control.mark(Mark(earlier.iteration, "collapse"))
         if symptom := self._outputs.symptom:
             dated = earlier or self._live.monitor.collapse_from_symptom(symptom, None, self._start - 2)
             self.collapse = replace(dated, symptom=symptom, last_good=min(dated.last_good, self._start - 1))
@@ -124,6 +131,7 @@ class CollapseGuard:
         """Put the last good save, if there is one, back in place on disk."""
         if self.collapse and self.last_good:
             self.writer.restore(self.last_good)
+            self._control.update(saved_iteration=self.last_good.iteration)
             # Saves from just after the collapse began have too few high losses to show it, and would pass as healthy.
             # If the only good state is the one from before the run, they stay: they are the best that the run has left.
             if self.last_good_of_this_run:
@@ -185,6 +193,7 @@ class CollapseGuard:
     def _confirm(self) -> None:
         assert self.collapse
         self.is_confirmed = True
+        self._control.mark(Mark(self.collapse.iteration, "collapse"))
         kept = self.last_good.id if self.last_good else None
         self.reports.append(CollapseReport(self.collapse.iteration, self.collapse.before, self.collapse.after, kept))
         if self.on_collapse == "continue":

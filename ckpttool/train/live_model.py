@@ -17,9 +17,10 @@ from ckpttool.errors import InputError, WorkError
 from ckpttool.families.dfl.base import DflFamily
 from ckpttool.models.loading import LoadedModel
 from ckpttool.seeding import derive
-from ckpttool.tensor import in_memory
+from ckpttool.tensor import Array, in_memory
 from ckpttool.text import some_of
 from ckpttool.train.frozen_weights import FrozenModel, freeze_weights
+from ckpttool.train.loss_history import LossHistory
 from ckpttool.train.monitor import LossMonitor
 from ckpttool.train.precision import SCALES_KEY, Precision, dtype_for
 from ckpttool.train.preview import Preview, Previewer
@@ -71,12 +72,12 @@ class LiveModel:
         self.model, self.state = loaded.model, _load_into_memory(loaded.state)
         self.source, self.placement, self.monitor = source, placement, monitor
         self._path, self.seed, self._precision, self._pieces = path, loaded.seed, precision, pieces
-        self._new_losses: list[list[float]] = []
+        self._new_losses, self._new_steps = self._loss_buffer(), 0
         self.is_unusable = False
 
     @property
     def iteration(self) -> int:
-        return (self.state.iteration or 0) + len(self._new_losses)
+        return (self.state.iteration or 0) + self._new_steps
 
     @property
     def nbytes(self) -> int:
@@ -113,8 +114,12 @@ class LiveModel:
         self.is_unusable = True
         result = self.trainer.step(batch, self.iteration)
         self._require_finite(result.losses | result.objectives, batch)
-        self._new_losses.append(list(result.losses.values()))
-        self.monitor.add(self._new_losses[-1])
+        row = list(result.losses.values())
+        if self._new_steps == len(self._new_losses):
+            self._new_losses = np.concatenate([self._new_losses, np.empty_like(self._new_losses)])
+        self._new_losses[self._new_steps] = row
+        self._new_steps += 1
+        self.monitor.add(row)
         self.is_unusable = False
         return result.losses
 
@@ -125,10 +130,17 @@ class LiveModel:
     def current_state(self) -> Checkpoint:
         """Update `state` with the current iteration, loss history and training record, and return it."""
         state = self.state
-        if self._new_losses:
-            state = replace(state, iteration=self.iteration, loss_history=state.loss_history.extended(self._new_losses))
-        self.state, self._new_losses = self.monitor.record.stored_in(state), []
+        if self._new_steps:
+            history = state.loss_history.extended(self._new_losses[: self._new_steps])
+            state = replace(state, iteration=self.iteration, loss_history=history)
+        self.state = self.monitor.record.stored_in(state)
+        self._new_losses, self._new_steps = self._loss_buffer(), 0
         return self.state
+
+    def loss_history(self) -> LossHistory:
+        """Return the losses of every iteration so far, without copying them."""
+        recent = self._new_losses[: self._new_steps]
+        return LossHistory(self.model.loss_names, self.iteration, self.state.loss_history, recent)
 
     def preview(self) -> Preview:
         """Draw a preview of the current weights."""
@@ -164,6 +176,10 @@ class LiveModel:
                 return self.previewer.draw(model.values, state)
 
         return Capture(state.with_parts([*model.parts(), *state.parts.values()]), draw_on_host, until_saved.close)
+
+    def _loss_buffer(self) -> Array:
+        """Return a new buffer for the losses that `state` lacks. Another thread may still be reading the old one."""
+        return np.empty((256, len(self.model.loss_names)))
 
     def _require_workers_agree(self, dtype: str) -> None:
         """Refuse to train unless all workers have the same model and settings."""

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ckpttool.data.batches import Batch, prefetch
 from ckpttool.errors import InputError, WorkError
+from ckpttool.train.control import RunControl
 from ckpttool.train.live_model import LiveModel, NonFiniteLossError
 from ckpttool.train.observer import Observer, SaveScore
 from ckpttool.train.saver import Saver, SaveResult
@@ -27,17 +28,18 @@ class _Vote(IntEnum):
 
 @dataclass
 class Run:
-    """Trains a model until it reaches iteration `last`, the observer stops it, or it collapses.
+    """Trains a model until it reaches iteration `last`, it is stopped, or it collapses.
 
     Attributes:
         live: The model.
         last: The iteration at which to end, or None for no limit.
         saver: Saves the model. With several workers, only the chief has one.
         observer: Is told of each step and save, and can stop the run.
+        control: Is told the same, for other threads to read, and has their requests.
         tensorboard: The folder for TensorBoard's log, if one is wanted.
         losses: The losses of the last step.
         scores: The scores on held-out data so far.
-        was_stopped: Whether the observer ended the run.
+        was_stopped: Whether the observer or the control ended the run.
         has_collapsed: Whether a collapse ended the run. The collapsed state is not saved.
     """
 
@@ -45,6 +47,7 @@ class Run:
     last: int | None
     saver: Saver | None
     observer: Observer
+    control: RunControl
     tensorboard: Path | None
     losses: dict[str, float] = field(default_factory=dict)
     scores: list[SaveScore] = field(default_factory=list)
@@ -64,6 +67,7 @@ class Run:
                 stack.enter_context(self.saver.running(self._report_save))
             batches = stack.enter_context(prefetch(live.source, first))
             _ = live.trainer  # creates the variables while the first batches are being prepared
+            self.control.started(live)
             if announce_start:
                 self.observer.started(first, self.last, str(live.placement))
             try:
@@ -93,6 +97,8 @@ class Run:
         while True:
             is_done = self._is_done()
             batch = {} if is_done else next(batches)
+            if not is_done:
+                self.control.previews.serve(live)
             # Save before the vote: after it the other workers start the step, and cannot be told of an error here.
             if saver and not is_done:
                 saver.save_if_due()
@@ -101,6 +107,7 @@ class Run:
             self.losses = live.step(batch)
             if saver:
                 saver.count_step()
+            self.control.stepped(live, self.losses)
             if self._board:
                 self._board.stepped(live.iteration, self.losses, live.rates())
             self.observer.stepped(live.iteration, self.losses)
@@ -110,7 +117,7 @@ class Run:
     def _is_done(self) -> bool:
         if (self.saver and self.saver.guard.must_stop) or (self.last is not None and self.live.iteration >= self.last):
             return True
-        self.was_stopped = self.observer.wants_stop()
+        self.was_stopped = self.observer.wants_stop() or self.control.wants_stop
         return self.was_stopped
 
     def _save_after_error(self, first: int, error: Exception) -> None:
@@ -149,6 +156,7 @@ class Run:
         if result is None:
             return
         self.scores.append(result)
+        self.control.update(score=result)
         if self._board:
             self._board.scored(result)
         self.observer.scored(result)

@@ -9,12 +9,14 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 from ckpttool.checkpoint import Checkpoint
-from ckpttool.errors import WorkError
+from ckpttool.errors import CkptError, WorkError
 from ckpttool.segments import DeadOutputs, TrainingRecord
-from ckpttool.store import Writer, progress_of
+from ckpttool.store import Entry, Writer, progress_of
 from ckpttool.train.best_save import SaveScorer
+from ckpttool.train.control import RunControl
 from ckpttool.train.guard import CollapseGuard, OnCollapse
 from ckpttool.train.live_model import LiveModel
 from ckpttool.train.observer import SaveScore
@@ -27,6 +29,8 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 # For each cgroup controller ("" in cgroup v2): the file with the limit, and the statistic of usage without file cache.
 _CGROUP_FIELDS = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
+
+_HELD_BACK = "The model may be collapsing, so its last good save stays in place. It is saved once it recovers."
 
 log = logging.getLogger(__name__)
 
@@ -89,20 +93,20 @@ class SaveResult:
 
 
 class Saver:
-    """Writes a run's saves, one at a time, in a background thread.
+    """Writes a run's saves, one at a time, in a background thread: on schedule, and when its control asks for one.
 
     Its `guard` holds a save back while the model may be collapsing.
     """
 
-    def __init__(self, live: LiveModel, writer: Writer, settings: SaveSettings) -> None:
-        self.guard = CollapseGuard(live, writer, settings.on_collapse, started_here=settings.started_here)
-        self._live, self._writer, self._settings = live, writer, settings
+    def __init__(self, live: LiveModel, writer: Writer, settings: SaveSettings, control: RunControl) -> None:
+        self.guard = CollapseGuard(live, writer, control, settings.on_collapse, started_here=settings.started_here)
+        self._live, self._writer, self._settings, self._control = live, writer, settings, control
         self._schedule = _Schedule(settings.every)
         self._is_unsaved = settings.is_unsaved
         self._is_overdue = False  # a save was due, and was held back
         self._saved_at = 0  # the iteration of the last save
         self._thread = ThreadPoolExecutor(1, "save")
-        self._in_flight: Future[SaveResult] | None = None
+        self._in_flight: Future[SaveResult] | Future[SaveResult | None] | None = None
 
     @contextmanager
     def running(self, on_saved: Callable[[SaveResult], None]) -> Iterator[None]:
@@ -137,14 +141,17 @@ class Saver:
                 self._writer.drop_saves()
 
     def save_if_due(self) -> None:
-        """Start a save if one is due. If the guard holds it back, it stays due."""
+        """Start a save if one is due or asked for. If the guard holds it back, it stays due."""
         is_on_time = self._schedule.is_due
-        if not (is_on_time or self._is_overdue):
+        if not (is_on_time or self._is_overdue or (self._is_asked and self._in_flight is None)):
             return
         self._wait()
         self._is_overdue = not self.guard.may_save()
         if not self._is_overdue:
             self._start(background=self._settings.background and has_room_for(self._live.nbytes))
+        elif self.guard.collapse:  # a mere spike is over, or suspected of being a collapse, within a few steps
+            self._control.save_requests.refuse_waiting(_HELD_BACK)
+            self._control.snapshot_requests.refuse_waiting(_HELD_BACK)
         if is_on_time:
             self._schedule.restart()
 
@@ -152,6 +159,8 @@ class Saver:
         """Save the final state and wait until it is written, unless the run ends in a collapse."""
         self._wait()
         self.guard.conclude()
+        if self._is_asked and not (self._is_unsaved or self.guard.must_stop):
+            self._start(background=False)
         # A save is skipped if its preview is the first sign of a collapse. The guard then decides whether to retry.
         while self._is_unsaved and not self.guard.must_stop:
             self._start(background=False)
@@ -162,43 +171,89 @@ class Saver:
         self._wait()
         return self.guard.confirm_nan()
 
+    @property
+    def _is_asked(self) -> bool:
+        return bool(self._control.save_requests or self._control.snapshot_requests)
+
     def _start(self, *, background: bool) -> None:
-        if not self._is_unsaved:
-            return
+        """Save the current state unless it is saved already, and then answer the requests that are waiting."""
+        saving = self._in_flight = self._start_writing(background) if self._is_unsaved else None
+        if self._is_asked:
+            saves, snapshots = self._control.save_requests.take_all(), self._control.snapshot_requests.take_all()
+            iteration = self._live.iteration
+            self._in_flight = self._thread.submit(self._answer, saving, iteration, list(saves.values()), snapshots)
+        if not background:
+            self._wait()
+
+    def _start_writing(self, background: bool) -> Future[SaveResult]:
         capture = self._live.capture(frozen=background)
         checkpoint, draw = capture.checkpoint, capture.draw
         if self._settings.drops_previews:
             checkpoint = replace(checkpoint, previews=None)
-        self._in_flight = self._thread.submit(self._save, checkpoint, draw, self.guard.collapsed_at, background)
-        self._in_flight.add_done_callback(lambda _: capture.release())
+        collapsed_at = self.guard.collapsed_at
+        saving = self._in_flight = self._thread.submit(self._save, checkpoint, draw, collapsed_at, background)
+        saving.add_done_callback(lambda _: capture.release())
         self._is_unsaved = False
         # The save goes first: a signal may leave little time for it, and scoring must not take its memory.
-        if self._settings.scorer and (background or self._in_flight.exception() is None):
-            self._score(self._settings.scorer, self._in_flight)
-        if not background:
-            self._wait()
+        if self._settings.scorer and (background or saving.exception() is None):
+            return self._score(self._settings.scorer, saving)
+        return saving
 
-    def _score(self, scorer: SaveScorer, saving: Future[SaveResult]) -> None:
+    def _score(self, scorer: SaveScorer, saving: Future[SaveResult]) -> Future[SaveResult]:
         """Score the weights that are being saved. Once they are written, keep them if they are the best."""
         try:
             score = scorer.score(self._live)
         except Exception as error:  # like a failed preview, this must not end the run
             log.warning("This save has no score. %s", error)
-            return
+            return saving
 
         def finish() -> SaveResult:
             saved = saving.result()
             is_sound = saved.is_written and not saved.preview.symptom
             return replace(saved, score=scorer.keep_if_best(self._writer, score) if is_sound else score)
 
-        self._in_flight = self._thread.submit(finish)
+        return self._thread.submit(finish)
+
+    def _answer(
+        self,
+        saving: Future[SaveResult] | None,
+        iteration: int,
+        saves: list[Future[int]],
+        snapshots: dict[str | None, Future[Entry]],
+    ) -> SaveResult | None:
+        """Once `saving` has ended, take the snapshots and tell everyone who asked. Pass on its result or its error."""
+        reason = _HELD_BACK
+        try:
+            saved = saving.result() if saving else None
+            if saved is None or saved.is_written:
+                for request in saves:
+                    request.set_result(iteration)
+                for label, snapshot in snapshots.items():
+                    self._take_snapshot(label, snapshot)
+        except Exception as error:
+            reason = str(error)
+            raise
+        finally:
+            requests: list[Future[Any]] = [*saves, *snapshots.values()]
+            for unanswered in (each for each in requests if not each.done()):
+                unanswered.set_exception(WorkError(reason))
+        return saved
+
+    def _take_snapshot(self, label: str | None, request: Future[Entry]) -> None:
+        try:
+            with self._control.saving():
+                entry = self._writer.snapshot(label)
+        except CkptError as error:  # the save itself is complete, so training can go on
+            request.set_exception(WorkError(f"No snapshot was taken. {error}"))
+        else:
+            self._control.update(snapshot=entry)
+            request.set_result(entry)
 
     def _wait(self) -> None:
         """Wait for the save in flight, if there is one, and report it or raise its error."""
         in_flight, self._in_flight = self._in_flight, None
-        if in_flight is None:
+        if in_flight is None or (saved := in_flight.result()) is None:
             return
-        saved = in_flight.result()
         self.guard.note_preview(saved.iteration, saved.preview.symptom)
         if saved.is_written:
             self._saved_at = saved.iteration
@@ -223,8 +278,9 @@ class Saver:
         checkpoint = replace(TrainingRecord.of(checkpoint), dead_outputs=dead).stored_in(checkpoint)
         try:
             # Unless they are frozen, the weights are read from the device now, which may have failed meanwhile.
-            with nullcontext() if is_frozen else self._live.placement.failures_explained():
+            with self._control.saving(), nullcontext() if is_frozen else self._live.placement.failures_explained():
                 self._writer.save(checkpoint, preview.png, finite_only=True)
+                self._control.saved(checkpoint.iteration or 0, preview.png)
         except WorkError:
             raise
         except Exception as error:  # after any other type of error, the run would report its state as saved

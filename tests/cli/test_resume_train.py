@@ -35,7 +35,7 @@ def test_training_carries_on_and_keeps_deepfacelabs_layout(ckpt, copy_of, folder
     assert after["loss_history"][:20] == before["loss_history"]
     assert exact(after["sample_for_preview"]) == exact(before["sample_for_preview"])
     assert re.search(r"Current iteration: 24 ", (model / "tiny_SAEHD_summary.txt").read_text())
-    assert cv2.imread(str(model / "tiny_SAEHD_ckpt/preview.png")).shape == (2 * 64, 5 * 64, 3)
+    assert cv2.imread(str(model / "tiny_SAEHD_ckpt/preview.png")).shape == (25 + 2 * 132, 12 + 5 * 132, 3)
     [kept] = (model / "tiny_SAEHD_ckpt/history").iterdir()
     assert stored(kept) == stored(original)
 

@@ -29,13 +29,15 @@ from ckpttool.families.dfl.options import (
     lr_dropout_mode,
     optimizer_settings,
 )
-from ckpttool.families.family import Inputs, Objective, OnnxInterface
+from ckpttool.families.dfl.previews import sheet_of
+from ckpttool.families.family import Inputs, Objective, OnnxInterface, PreviewView
 from ckpttool.families.training_options import BATCH_SIZE
 from ckpttool.formats.leras.inherited_options import inherited_options
 from ckpttool.nn import Dense, Module, Randomness, losses, ops
 from ckpttool.nn.axes import Channels
 from ckpttool.options import Option, boolean, integer, number
 
+_MORPH_STEPS = (0, 0.25, 0.5, 0.65, 0.75, 1)
 _ARCHITECTURE = Architecture.parse("df-udt")
 
 
@@ -161,9 +163,12 @@ class Amp(ConfigurableSwapFamily):
         o = self.options
         src, dst = self._codes(inputs, random or Randomness(0, 0))
         share = ops.constant([o.morph_value], "float32") if morph_value is None else morph_value
-        is_swapped = ops.constant(np.arange(1, o.inter_dims + 1), "float32") <= o.inter_dims * share
-        morph = ops.where(is_swapped, self.inter_src(self.encoder(inputs["warped_dst"])), dst)
+        morph = ops.where(self._is_swapped(share), self.inter_src(self.encoder(inputs["warped_dst"])), dst)
         return named_outputs(*map(self.decoder, (src, dst, morph)))
+
+    def preview_views(self) -> dict[str, PreviewView]:
+        headings = ("dst", *(f"morph {share:g}" for share in _MORPH_STEPS))
+        return super().preview_views() | {"morph": PreviewView(self._morph_preview, headings)}
 
     def reconstruct(self, inputs: Inputs, random: Randomness) -> Sequence[tuple[Value, Value]]:
         return self.decoder.decode_jointly(*self._codes(inputs, random))
@@ -199,6 +204,17 @@ class Amp(ConfigurableSwapFamily):
         if measured and measured != options.get("inter_dims") and measured == options.get("ae_dims"):
             options["inter_dims"] = measured
         return options
+
+    def _is_swapped(self, share: Value) -> Value:
+        """Return which channels of the code come from `inter_src` at this morph value."""
+        channels = self.options.inter_dims
+        return ops.constant(np.arange(1, channels + 1), "float32") <= channels * share
+
+    def _morph_preview(self, inputs: Inputs) -> Value:
+        encoded = self.encoder(inputs["target_dst"])
+        src, dst = self.inter_src(encoded), self.inter_dst(encoded)
+        codes = (ops.where(self._is_swapped(ops.constant([share], "float32")), src, dst) for share in _MORPH_STEPS)
+        return sheet_of(inputs["target_dst"], *(self.decoder(code)[0] for code in codes))
 
     def _codes(self, inputs: Inputs, random: Randomness) -> tuple[Value, Value]:
         """Return the codes of src and dst. The share `morph_factor` of src's channels comes from `inter_src`."""

@@ -9,8 +9,8 @@ from ckpttool.checkpoint import Checkpoint
 from ckpttool.engines import Value
 from ckpttool.families.dfl.base import DflFamily
 from ckpttool.families.dfl.options import GAN_SCOPE, SwapOptions
-from ckpttool.families.dfl.previews import swap_sheet
-from ckpttool.families.family import Inputs, OnnxInterface
+from ckpttool.families.dfl.previews import SWAP_HEADINGS, swap_sheet
+from ckpttool.families.family import PLAIN_VIEW, Inputs, OnnxInterface, PreviewView
 from ckpttool.nn import Randomness, Saveable, losses, ops
 from ckpttool.nn.ops import gaussian_blur
 from ckpttool.optim.keys import parse_slot_key
@@ -37,7 +37,25 @@ class FaceSwapFamily(DflFamily):
         """Encode and decode a batch. Return the picture and the mask of src, then those of dst."""
 
     def preview(self, inputs: Inputs) -> Value:
-        return swap_sheet(inputs, self.predict(unwarped(inputs)))
+        return self._warped_preview(unwarped(inputs))
+
+    def preview_views(self) -> dict[str, PreviewView]:
+        warped = ("src warped", "src rebuilt", "dst warped", "dst rebuilt", "swap")
+        return {
+            PLAIN_VIEW: PreviewView(self.preview, SWAP_HEADINGS),
+            "masked": PreviewView(self._masked_preview, SWAP_HEADINGS),
+            "warped": PreviewView(self._warped_preview, warped),
+        }
+
+    def _warped_preview(self, inputs: Inputs) -> Value:
+        return swap_sheet(inputs["warped_src"], inputs["warped_dst"], self.predict(inputs))
+
+    def _masked_preview(self, inputs: Inputs) -> Value:
+        """Show the faces under their own masks, and the outputs under the predicted ones. The swap is under both."""
+        drawn = self.predict(unwarped(inputs))
+        masked = {name: drawn[name] * drawn[f"{name}_mask"] for name in ("src_src", "dst_dst", "src_dst")}
+        src, dst = (inputs[f"target_{side}"] * inputs[f"mask_{side}"] for side in ("src", "dst"))
+        return swap_sheet(src, dst, masked | {"src_dst": masked["src_dst"] * drawn["dst_dst_mask"]})
 
     def _dfm_interface(self, architecture: str | None, **arguments: Shape) -> OnnxInterface:
         """Return the inputs and outputs of a .dfm, with further inputs that `predict` takes as these `arguments`."""

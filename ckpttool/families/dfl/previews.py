@@ -13,6 +13,9 @@ from ckpttool.families.family import Family, Inputs
 from ckpttool.nn import ops
 from ckpttool.tensor import Array
 
+SWAP_HEADINGS = ("src", "src rebuilt", "dst", "dst rebuilt", "swap")
+MASK_HEADINGS = ("picture", "label", "predicted mask", "masked picture")
+
 _EDGE = 1 / 255  # a value this close to 0 or 1 is saturated
 _SATURATED_SHARE = 0.9  # of one colour channel's pixels
 _SATURATED_BEYOND_INPUT = 0.4  # a dark scene or a black border saturates a correct output too
@@ -21,18 +24,18 @@ _ALIKE_SPREAD, _IDENTICAL_SPREAD = 1e-4, 1e-8
 _DISTINCT_SPREAD = 1e-2
 
 
-def swap_sheet(inputs: Inputs, predictions: Inputs) -> Value:
-    """Lay out the columns src, its reconstruction, dst, its reconstruction, and the swap."""
-    src, dst = inputs["target_src"], inputs["target_dst"]
-    return _sheet(src, predictions["src_src"], dst, predictions["dst_dst"], predictions["src_dst"])
+def swap_sheet(src: Value, dst: Value, predictions: Inputs) -> Value:
+    """Lay out the columns of `SWAP_HEADINGS`."""
+    return sheet_of(src, predictions["src_src"], dst, predictions["dst_dst"], predictions["src_dst"])
 
 
 def mask_sheet(image: Value, target: Value, mask: Value) -> Value:
-    """Lay out the columns picture, target mask, predicted mask, and the picture under the predicted mask."""
-    return _sheet(image, ops.repeat(target, 3, -1), ops.repeat(mask, 3, -1), image * mask)
+    """Lay out the columns of `MASK_HEADINGS`."""
+    return sheet_of(image, ops.repeat(target, 3, -1), ops.repeat(mask, 3, -1), image * mask)
 
 
-def _sheet(*columns: Value) -> Value:
+def sheet_of(*columns: Value) -> Value:
+    """Lay out batches of colour pictures side by side, with a row for each sample."""
     rows = ops.concat(columns, 2)
     return ops.reshape(rows, [-1, *rows.shape[2:]])
 

@@ -12,9 +12,9 @@ from ckpttool.families.dfl.face_swap import (
     dssim_windows,
 )
 from ckpttool.families.dfl.options import FACE_TYPE, DflOptions
-from ckpttool.families.dfl.previews import mask_sheet
+from ckpttool.families.dfl.previews import MASK_HEADINGS, mask_sheet, sheet_of
 from ckpttool.families.dfl.upgrade import has_key, unsupported_layout
-from ckpttool.families.family import Inputs, Objective, OnnxInterface
+from ckpttool.families.family import PLAIN_VIEW, Inputs, Objective, OnnxInterface, PreviewView
 from ckpttool.nn import TLU, BlurPool, Conv2D, Conv2DTranspose, Dense, FRNorm2D, Module, Randomness, losses, ops
 from ckpttool.options import Option, boolean
 
@@ -108,6 +108,16 @@ class XSeg(DflFamily):
 
     def preview(self, inputs: Inputs) -> Value:
         return mask_sheet(inputs["input"], inputs["target"], self.predict(inputs)["mask"])
+
+    def preview_views(self) -> dict[str, PreviewView]:
+        def overlay(inputs: Inputs) -> Value:
+            image = inputs["input"]
+            tinted = (image + ops.constant([0, 1, 0], "float32")) / 2
+            masks = inputs["target"], self.predict(inputs)["mask"]
+            return sheet_of(image, *(image * mask + tinted * (1 - mask) for mask in masks))
+
+        plain = {PLAIN_VIEW: PreviewView(self.preview, MASK_HEADINGS)}
+        return plain if self.options.pretrain else plain | {"overlay": PreviewView(overlay, MASK_HEADINGS[:3])}
 
     def onnx_interface(self) -> OnnxInterface:
         def segment(inputs: Inputs) -> dict[str, Value]:
