@@ -20,6 +20,7 @@ BENCHMARKS = {
     "editing": ("editing",),
     "export": ("export",),
     "many_tensors": ("many_tensors",),
+    "runs": ("runs",),
     "faceset": ("faceset",),
     "face_pipeline": ("face_pipeline",),
     "long_history": ("long_history",),
