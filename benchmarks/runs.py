@@ -5,7 +5,7 @@ from pathlib import Path
 
 from measure import CKPT, compare, run
 
-# A transformer of 24 narrow layers: 288 weights, and three tensors of AdamW's state for each. Only their number matters.
+# A transformer of 24 narrow layers: 288 weights, and three tensors of AdamW's state for each.
 MAKE_RUNS = """
 import json, pathlib, sys, torch, safetensors.torch
 work, count = pathlib.Path(sys.argv[1]), int(sys.argv[2])

@@ -1,15 +1,25 @@
 """`ckpt ls`: describing every checkpoint under a folder, grouped by run and ordered by step."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from ckpttool.errors import DamageError, InputError
-from ckpttool.formats.source import holding_files
 from ckpttool.progress import OnProgress, ProgressCounter
-from ckpttool.store import AUTOBACKUP, AnyPath, Location, Run, RunCheckpoint, TrainingProgress, find_runs, list_entries
+from ckpttool.store import (
+    AUTOBACKUP,
+    AnyPath,
+    Contents,
+    Location,
+    QuickReader,
+    Run,
+    RunCheckpoint,
+    TrainingProgress,
+    find_runs,
+    list_entries,
+)
 from ckpttool.verification.checks import findings_of
 
 
@@ -87,18 +97,6 @@ class Listing:
         return [each for run in self.runs for each in run.checkpoints]
 
 
-@dataclass(frozen=True)
-class _Contents:
-    """What the structure of one location shows."""
-
-    format: str
-    progress: TrainingProgress = field(default_factory=TrainingProgress)
-    parameters: int = 0
-    optimizer_bytes: int = 0
-    is_empty: bool = False
-    error: InputError | None = None
-
-
 def list_checkpoints(folder: AnyPath = ".", *, verify: bool = False, on_progress: OnProgress | None = None) -> Listing:
     """Find every checkpoint under a folder, in any format, and describe each from its structure.
 
@@ -114,7 +112,7 @@ def list_checkpoints(folder: AnyPath = ".", *, verify: bool = False, on_progress
         InputError: If `folder` is not a folder that can be listed.
     """
     found, _links = find_runs(Path(folder))
-    listing = Listing([run for run in map(describe_run, found) if run.checkpoints])
+    listing = Listing([listed for run in found if (listed := describe_run(run, QuickReader())).checkpoints])
     if not verify:
         return listing
     progress = ProgressCounter(on_progress, sum(each.nbytes for each in listing.checkpoints))
@@ -123,9 +121,9 @@ def list_checkpoints(folder: AnyPath = ".", *, verify: bool = False, on_progress
     )
 
 
-def describe_run(run: Run) -> ListedRun:
+def describe_run(run: Run, read: Callable[[Location], Contents]) -> ListedRun:
     """Read the structure of a run's checkpoints, and order them by step."""
-    listed = [each for each in map(_described, run.checkpoints) if each]
+    listed = [each for stored in run.checkpoints if (each := _described(stored, read))]
     if run.is_deepfacelab:  # its backups are in the order of their making, and its iteration may start again
         return ListedRun(run.folder, run.name, listed)
     numbered = list(_with_steps_from_names([each for each in listed if each.stored.numbering]))
@@ -133,12 +131,12 @@ def describe_run(run: Run) -> ListedRun:
     return ListedRun(run.folder, run.name, _by_step(listed))
 
 
-def _described(stored: RunCheckpoint) -> ListedCheckpoint | None:
+def _described(stored: RunCheckpoint, read: Callable[[Location], Contents]) -> ListedCheckpoint | None:
     """Describe a checkpoint. Return None for one that has just been deleted, and for a file without tensors."""
     stamps = stored.stamps()
-    contents = sorted(map(_contents_of, stored.locations), key=lambda each: -each.parameters)
+    contents = sorted(map(read, stored.locations), key=lambda each: -each.parameters)
     error = stored.error or next((each.error for each in contents if each.error), None)
-    if not stamps or (not error and all(each.is_empty for each in contents)):
+    if not stamps or not (error or any(each.has_tensors for each in contents)):
         return None
     progress = next((each.progress for each in contents if each.progress.iteration is not None), TrainingProgress())
     newest = max(0, *(modified for _, modified in stamps.values()))  # Windows converts no time before 1970
@@ -156,23 +154,6 @@ def _described(stored: RunCheckpoint) -> ListedCheckpoint | None:
         ok=False if error else None,
         stored=stored,
         stamps=stamps,
-    )
-
-
-@holding_files()
-def _contents_of(location: Location) -> _Contents:
-    try:
-        result = location.read()
-    except InputError as error:
-        return _Contents(location.format.name, error=error)
-    checkpoint = result.checkpoint
-    return _Contents(
-        location.format.name,
-        TrainingProgress.of(checkpoint),
-        checkpoint.parameters,
-        sum(part.nbytes for part in checkpoint.parts.values() if part.role == "optimizer"),
-        not (checkpoint.omitted or any(part.tensors for part in checkpoint.parts.values())),
-        next(iter(result.damage.values()), None),
     )
 
 

@@ -8,20 +8,18 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import CkptError, DamageCode, DamageError, InputError, WorkError
+from ckpttool.formats.hugging_face import TRAINER_STATE
 from ckpttool.formats.leras.file_names import split_stem
-from ckpttool.jobs.inspect import optimizer_summary
 from ckpttool.jobs.ls import ListedCheckpoint, describe_run
 from ckpttool.jobs.prune import first_of_each_span
+from ckpttool.jobs.stripping import plan_stripping
 from ckpttool.store import (
-    TRAINER_STATE,
     AnyPath,
-    Location,
     Run,
     begin_removal,
     best_by_lightning,
@@ -30,6 +28,7 @@ from ckpttool.store import (
     find_runs,
     latest_by_tensorflow,
     link_targets,
+    read_contents,
     strip_checkpoint,
 )
 from ckpttool.text import some_of
@@ -40,6 +39,7 @@ NONE_IS_HEALTHY = "none is healthy"
 _BEING_WRITTEN = "being written"
 # An incomplete checkpoint that has not changed for this long was abandoned.
 _ABANDONED_SECONDS = 3600
+_TEMPORARY_ENDINGS = (".tmp", ".part", ".incomplete")
 
 _Rules = Iterator[tuple[str, list[ListedCheckpoint]]]
 
@@ -125,7 +125,7 @@ def prune_run(
         )
     runs, links = find_runs(Path(folder))
     run = _only_run(Path(folder), runs, model)
-    entries = describe_run(run).checkpoints[::-1]
+    entries = describe_run(run, read_contents).checkpoints[::-1]
     _refuse_repeated_steps(run, entries)
     pruning = RunPruning(run.folder, entries, {}, {}, strip_optimizers)
     for rule, kept in _rules(run, entries, links, keep_last, keep_every):
@@ -177,7 +177,9 @@ def _refuse_repeated_steps(run: Run, entries: list[ListedCheckpoint]) -> None:
 def _rules(run: Run, entries: list[ListedCheckpoint], links: list[Path], last: int, every: int | None) -> _Rules:
     """Yield the name of each retention rule, and the checkpoints that it keeps. `entries` are the newest first."""
     series = [each for each in entries if each.stored.numbering or each.stored.is_live]
-    unfinished = [each for each in series if each.error] + _without_trainer_state(series)
+    recent = {each for each in series if time.time() - each.time.timestamp() < _ABANDONED_SECONDS}
+    unfinished = {each for each in series if each.error} | _without_trainer_state(series)
+    unfinished |= {each for each in recent if any(path.suffix in _TEMPORARY_ENDINGS for path in each.stamps)}
     whole = [each for each in series if each not in unfinished]
     yield from _newest(run, series, whole)
     yield "last", series[:last]
@@ -191,8 +193,7 @@ def _rules(run: Run, entries: list[ListedCheckpoint], links: list[Path], last: i
     yield "not numbered", [each for each in entries if each not in series]
     yield "live model", [each for each in entries if each.stored.is_live]
     yield "has a history", [each for each in entries if each.history_bytes]
-    is_recent = {each: time.time() - each.time.timestamp() < _ABANDONED_SECONDS for each in unfinished}
-    yield _BEING_WRITTEN, [each for each in entries if is_recent.get(each) or each.stored.is_locked]
+    yield _BEING_WRITTEN, [*(unfinished & recent), *(each for each in entries if each.stored.is_locked)]
     yield "unreadable", [each for each in series if each.error and not _is_incomplete(each.error)]
 
 
@@ -228,10 +229,10 @@ def _is_healthy(entry: ListedCheckpoint) -> bool:
         return False
 
 
-def _without_trainer_state(series: list[ListedCheckpoint]) -> list[ListedCheckpoint]:
+def _without_trainer_state(series: list[ListedCheckpoint]) -> set[ListedCheckpoint]:
     """Return the folders of a Trainer's run that lack the file which it writes last."""
-    lacking = [each for each in series if each.path / TRAINER_STATE not in each.stamps]
-    return lacking if len(lacking) < len(series) else []
+    lacking = {each for each in series if each.path / TRAINER_STATE not in each.stamps}
+    return lacking if len(lacking) < len(series) else set()
 
 
 def _is_incomplete(error: InputError) -> bool:
@@ -264,15 +265,7 @@ def _recorded_best(run: Run, entries: list[ListedCheckpoint]) -> set[str]:
     return names
 
 
-# Stripping
-
-
-@dataclass
-class _Stripping:
-    """The files of a checkpoint that hold only optimizer state, and what is to stay of those that also hold more."""
-
-    files: list[Path] = field(default_factory=list)
-    rewrites: dict[Location, Checkpoint] = field(default_factory=dict)
+# Changing the disk
 
 
 def _try_stripping(pruning: RunPruning, entry: ListedCheckpoint, *, apply: bool) -> None:
@@ -281,53 +274,13 @@ def _try_stripping(pruning: RunPruning, entry: ListedCheckpoint, *, apply: bool)
         pruning.keep(entry, "no optimizer state")
         return
     try:
-        stripping = _plan_stripping(entry)
+        files, rewrites = plan_stripping(entry)
         if apply:
-            strip_checkpoint(entry.stored, stripping.files, stripping.rewrites)
+            strip_checkpoint(entry.stored, files, rewrites)
     except CkptError as error:
         if isinstance(error, WorkError) and isinstance(error.__cause__, OSError):
             raise
         pruning.keep(entry, "cannot be stripped", error.cause if isinstance(error, InputError) else str(error))
-
-
-def _plan_stripping(entry: ListedCheckpoint) -> _Stripping:
-    """Return how to delete a checkpoint's optimizer state, or raise an `InputError` that says why it cannot be."""
-    if entry.error:
-        raise entry.error
-    if not entry.parameters:
-        raise InputError("it holds no weights")
-    if any("optim_states" in path.name for path in entry.stamps):
-        raise InputError("DeepSpeed keeps the full-precision weights among the optimizer's state")
-    stripping = _Stripping()
-    for location in entry.stored.locations:
-        checkpoint = location.read().whole()
-        optimizers = [part for part in checkpoint.parts.values() if part.role == "optimizer"]
-        rest = [part for part in checkpoint.parts.values() if part.role != "optimizer"]
-        files = {part.path for part in optimizers}
-        if location.format.write and files.isdisjoint([None, *(part.path for part in rest)]):
-            stripping.files += sorted(filter(None, files))
-        elif optimizers:
-            _require_rewritable(location, checkpoint)
-            stripping.rewrites[location] = checkpoint.with_parts(rest)
-        if any(optimizer_summary(checkpoint, part).has_averages for part in optimizers):
-            raise InputError("its optimizer holds the moving averages of the weights")
-    if not entry.stamps.keys() >= {*stripping.files}:
-        raise InputError("its optimizer's state is behind a link")
-    return stripping
-
-
-def _require_rewritable(location: Location, checkpoint: Checkpoint) -> None:
-    if location.format.write is None:
-        raise InputError(f"ckpt does not write {location.format.description}")
-    if location.path.is_symlink():
-        raise InputError("its optimizer's state is behind a link")
-    if checkpoint.globals:
-        raise InputError(f"ckpt cannot write its objects of {some_of(checkpoint.globals)}")
-    if checkpoint.omitted:
-        raise InputError(f"ckpt cannot write {some_of(list(map(str, checkpoint.omitted)))}")
-
-
-# Changing the disk
 
 
 def _apply(run: Run, pruning: RunPruning) -> None:

@@ -40,9 +40,10 @@ from ckpttool.store.history import (
 from ckpttool.store.locations.location import STATE, Location, ReadResult, Stamps, read_consistently
 from ckpttool.store.locations.save_info import Digest, Digester, SaveInfo, altered_keys
 from ckpttool.store.renaming import open_renaming_writer
+from ckpttool.store.runs.contents import Contents, QuickReader, read_contents
 from ckpttool.store.runs.records import best_by_lightning, best_by_trainer, latest_by_tensorflow, link_targets
 from ckpttool.store.runs.removal import begin_removal, delete_checkpoint, strip_checkpoint
-from ckpttool.store.runs.search import TRAINER_STATE, Run, RunCheckpoint, find_runs
+from ckpttool.store.runs.search import Run, RunCheckpoint, find_runs
 from ckpttool.store.transaction.disk import require_space
 from ckpttool.store.transaction.entry_folders import StoredScore, TrainingProgress
 from ckpttool.store.transaction.manifest import fingerprint
@@ -53,15 +54,16 @@ __all__ = [
     "AUTOBACKUP",
     "LAST_GOOD",
     "STATE",
-    "TRAINER_STATE",
     "UNKNOWN",
     "AnyPath",
     "BusyError",
+    "Contents",
     "Digest",
     "Digester",
     "Entry",
     "EntryDraft",
     "Location",
+    "QuickReader",
     "ReadResult",
     "Run",
     "RunCheckpoint",
@@ -98,6 +100,7 @@ __all__ = [
     "progress_of",
     "read_checkpoint",
     "read_consistently",
+    "read_contents",
     "refuse_entry",
     "require_space",
     "split_reference",

@@ -75,3 +75,7 @@ def pruned(ckpt, folder, *flags):
     rule = () if {"--keep-last", "--keep-every"} & {*flags} else ("--keep-last", 1)
     entries = json.loads(ckpt("prune", folder, "--run", "--apply", "--json", *rule, *flags).out)["entries"]
     return {each["id"].replace(os.sep, "/"): each["rules"] for each in entries}
+
+
+def deleted(rules):
+    return {name for name, kept_by in rules.items() if not kept_by}

@@ -55,6 +55,18 @@ def test_damage_hides_no_other_checkpoint(ckpt, tmp_path):
     assert "3 with an error" in ckpt("ls", tmp_path, "--verify", code=1).out
 
 
+def test_a_damaged_record_of_a_save_hides_no_other_checkpoint(ckpt, model):
+    numbered(model, 1, 2)
+    (model / "tiny_SAEHD_ckpt").mkdir()
+    (model / "tiny_SAEHD_ckpt/commit.json").write_text("{")
+    found = listed(ckpt, model)
+    assert {path: each["ok"] for path, each in found.items()} == {
+        ".": False,
+        "step_1.safetensors": None,
+        "step_2.safetensors": None,
+    }
+
+
 def test_content_decides_what_is_a_checkpoint(ckpt, tmp_path):
     numbered(tmp_path, 1, 2, name="model.save-{}")
     (tmp_path / "train.bin").write_bytes(b"token" * 100)

@@ -15,6 +15,7 @@ from tests.history.models import version
 from tests.runs.folders import (
     aged,
     cut,
+    deleted,
     listed,
     names_in,
     needs_links,
@@ -25,10 +26,6 @@ from tests.runs.folders import (
     trainer_state,
     weights,
 )
-
-
-def deleted(rules):
-    return {name for name, kept_by in rules.items() if not kept_by}
 
 
 def refusal(ckpt, folder, *flags):
@@ -180,12 +177,13 @@ def test_a_folder_with_a_bare_number_is_a_step_if_it_stores_that_step(ckpt, tmp_
 
 
 def test_a_checkpoint_that_is_being_written_is_neither_deleted_nor_relied_on(ckpt, tmp_path):
-    trainer_run(tmp_path, 1, 2, 3, 4, 5)
+    trainer_run(tmp_path, 1, 2, 3, 4, 5, 6)
+    (tmp_path / "checkpoint-6/optimizer.pt.tmp").touch()
     cut(tmp_path / "checkpoint-1/model.safetensors")
     for step in (2, 5):
         (tmp_path / f"checkpoint-{step}/trainer_state.json").unlink()
     rules = pruned(ckpt, tmp_path)
-    assert {name for name in rules if "being written" in rules[name]} == {f"checkpoint-{step}" for step in (1, 2, 5)}
+    assert {name for name in rules if "being written" in rules[name]} == {f"checkpoint-{step}" for step in (1, 2, 5, 6)}
     assert (rules["checkpoint-4"], deleted(rules)) == (["newest healthy"], {"checkpoint-3"})
 
 

@@ -80,7 +80,9 @@ def _prune_history(path: Path, apply: bool, as_json: bool, **choices: Any) -> No
         actions = {entry.id: Text("drop", "red") for entry in pruning.dropped}
         actions |= {entry_id: Text(f"keep: {', '.join(rules)}", "green") for entry_id, rules in pruning.rules.items()}
         out.print(entry_table(pruning.entries, actions))
-    if not pruning.dropped:
+    if not pruning.entries:
+        say("Nothing to drop: ckpt keeps no history here. For the checkpoints that another program wrote, add --run.")
+    elif not pruning.dropped:
         say("Nothing to drop.")
     elif apply:
         say(f"Dropped {count_and_size(pruning.dropped)}.")

@@ -3,6 +3,7 @@
 `reader` leads through the steps: `files` finds the pickle and the storages, `objects` makes plain data and tensors of
 the pickle, and `parts` divides those into parts. `views` reads a tensor's values. `distributed` does the same for a
 folder of chunks. `imports`, `optimizers` and `dtypes` hold what is known about each of those subjects.
+`outline` is a quick look for listings.
 `writer` writes a file, in which `model_state` places what a model from another framework has besides its tensors.
 """
 

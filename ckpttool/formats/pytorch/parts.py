@@ -18,7 +18,7 @@ from ckpttool.tensor import Tensor
 _Route: TypeAlias = tuple[Any, ...]
 """The keys and positions that lead from an object to a value inside it."""
 
-_ITERATION_KEYS = ("global_step", "step", "iteration")
+ITERATION_KEYS = ("global_step", "step", "iteration")
 _OTHER = "other"
 _WORD = r"(?i)(?<![a-z])(?:{})s?(?![a-z])"
 _OPTIMIZER_WORD = re.compile(_WORD.format("optim|optimi[sz]er[a-z]?"))
@@ -149,7 +149,7 @@ def _iteration(value: Any, role: Role | None) -> int | None:
     """Return the count of steps in the outermost dict. In a `state_dict`, a tensor of such a name is only a buffer."""
     if not isinstance(entries := bare(value), dict):
         return None
-    for count in (bare(entries.get(key)) for key in _ITERATION_KEYS):
+    for count in (bare(entries.get(key)) for key in ITERATION_KEYS):
         number = whole_number(count) if isinstance(count, Tensor) and role is None else count
         if isinstance(number, int | np.integer) and not isinstance(number, bool) and 0 <= number < 2**63:
             return int(number)

@@ -57,6 +57,13 @@ def write_pytorch(checkpoint: Checkpoint, path: Path) -> dict[str, Content]:
     return {"": partial(_write_archive, pickled.getvalue(), pickler.storages)}
 
 
+def simplified_classes(checkpoint: Checkpoint, path: Path) -> list[str]:
+    """Return the classes whose objects `write_pytorch` would write as plain values."""
+    pickler = _Pickler(path)
+    pickler.recipe(object_to_store(checkpoint))
+    return sorted(pickler.simplified)
+
+
 def _write_archive(pickled: bytes, storages: list[Tensor], sink: Sink) -> None:
     def data(tensor: Tensor) -> Iterator[memoryview]:
         yield from map(raw_bytes, tensor.chunks())

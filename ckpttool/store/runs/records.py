@@ -9,10 +9,11 @@ from pathlib import Path, PureWindowsPath
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import InputError
 from ckpttool.formats.bounds import MALFORMED, read_json
+from ckpttool.formats.hugging_face import TRAINER_STATE
 from ckpttool.formats.source import Source
 from ckpttool.formats.tensorflow.prefixes import STATE_FILE, latest_name
 from ckpttool.nesting import plain
-from ckpttool.store.runs.search import TRAINER_STATE, Run
+from ckpttool.store.runs.search import Run
 
 _LINKS_IN_A_CHAIN = 64  # more than any system follows
 

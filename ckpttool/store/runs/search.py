@@ -14,11 +14,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ckpttool.errors import DamageCode, DamageError, InputError
+from ckpttool.formats.hugging_face import OPTIMIZER, TRAINER_STATE
 from ckpttool.formats.leras import LERAS
 from ckpttool.formats.leras.file_names import BACKUPS
 from ckpttool.formats.source import read_errors
 from ckpttool.store.history import progress_of
 from ckpttool.store.locations import locations_at
+from ckpttool.store.locations.hugging_face import HuggingFaceFolder
 from ckpttool.store.locations.location import Location
 from ckpttool.store.locations.port_folder import PortFolder
 from ckpttool.store.locations.shards import Shards
@@ -27,20 +29,24 @@ from ckpttool.store.transaction import disk
 from ckpttool.store.transaction.manifest import is_published
 from ckpttool.store.transaction.prefix import SIDECAR
 
-TRAINER_STATE = "trainer_state.json"
-
 # A file with such an ending is listed even if nothing recognises its content. Other programs use the second kind too.
-_SURE_ENDINGS = (".safetensors", ".ckpt", ".pt", ".keras", ".onnx")
+_SURE_ENDINGS = (".safetensors", ".ckpt", ".pt", ".keras", ".onnx", ".distcp")
 _LIKELY_ENDINGS = (*_SURE_ENDINGS, ".pth", ".bin", ".tar", ".h5", ".hdf5", ".npz")
 # Not worth opening: data sets, logs and code, what a trainer saves beside its model, and files not yet renamed.
 _OTHER_FILE = re.compile(
-    r".*\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp[34]|flac|txt|md|log|csv|xml|html?|ya?ml|jsonl|(?<!index\.)(?<!index\.fp16\.)json"
-    r"|py|pyc|npy|dat|pb|pbtxt|zip|tmp|temp|part|partial|crdownload|incomplete|tempstate\d+)"
-    r"|events\.out\..*|checkpoint|(training_args|scheduler|scaler|sampler|rng_state|random_states)(_\d+)?\.\w+",
-    re.DOTALL | re.IGNORECASE,
+    r""".*\.(
+        jpe?g | png | gif | webp | bmp | tiff? | svg | wav | mp[34] | flac | zip | npy | dat | pb | pbtxt
+        | txt | md | log | csv | xml | html? | ya?ml | jsonl | py[ci]? | ipynb | js | h | c | cc | cpp | so | dll
+        | tmp | temp | part | partial | crdownload | incomplete | tempstate\d+
+    )
+    | (?!.*\.index\.) .*\.json
+    | events\.out\..* | checkpoint | (training_args|scheduler|scaler|sampler|rng_state|random_states)(_\d+)?\.\w+""",
+    re.DOTALL | re.IGNORECASE | re.VERBOSE,
 )
-# Folders in which Trainer, TensorFlow and others put a checkpoint together before they rename it.
-_TEMPORARY_FOLDER = re.compile(r"tmp-checkpoint-\d+|.*\d_temp(_[0-9a-f]{32})?|.*\.tmp", re.DOTALL)
+# Installed packages, and the folders in which Trainer and TensorFlow put a checkpoint together before they rename it.
+_OTHER_FOLDER = re.compile(
+    r"site-packages|node_modules|__pycache__|tmp-checkpoint-\d+|.*\d_temp(_[0-9a-f]{32})?|.*\.tmp", re.DOTALL
+)
 _DCP_FILE = re.compile(r"\.metadata|.*\.distcp", re.DOTALL)
 _CHOSEN = re.compile(r"(?<![a-z])(best|final|last|latest)(?![a-z])", re.IGNORECASE)
 
@@ -163,7 +169,7 @@ class _Search:
 
 
 def _is_passed_over(parent: Path, name: str) -> bool:
-    if name.startswith(".") or _TEMPORARY_FOLDER.fullmatch(name):
+    if name.startswith(".") or _OTHER_FOLDER.fullmatch(name):
         return True
     # Users, too, give a folder a name like best_ckpt. ckpt's own holds nothing but these.
     own = {"history", "staging", "keeping", "state.json", "preview.png", "commit.json", "lock"}
@@ -173,10 +179,13 @@ def _is_passed_over(parent: Path, name: str) -> bool:
 def _among_files(folder: Path, names: list[str]) -> Iterator[RunCheckpoint]:
     """Yield the checkpoints that the files of one folder make up."""
     claimed: set[str] = set()
-    for checkpoint in _of_several_files(folder, names):
-        if claimed.isdisjoint(own := {path.name for path in checkpoint.paths if path.parent == folder}):
-            yield checkpoint
-            claimed |= own
+    try:
+        for checkpoint in _of_several_files(folder, names):
+            if claimed.isdisjoint(own := {path.name for path in checkpoint.paths if path.parent == folder}):
+                yield checkpoint
+                claimed |= own
+    except InputError as error:  # such as a damaged record of one of ckpt's saves
+        yield RunCheckpoint(folder, (folder,), error=error)
     # The endings say little, so content decides. In a series with an unknown ending, the first file stands for all.
     is_recognised: dict[str, bool] = {}
     unrecognised = []
@@ -211,6 +220,9 @@ def _of_several_files(folder: Path, names: list[str]) -> Iterator[RunCheckpoint]
     if any(name.endswith((".npy", ".dat")) for name in names):
         for model in PortFolder.find(folder):
             yield replace(_stored_at(model), numbering=None, is_live=bool(model.prefix.stem))
+    if (TRAINER_STATE in names or OPTIMIZER in names) and (saved := HuggingFaceFolder.of(folder)):
+        # It goes by the name of its weights, as the folder may be that of the whole run.
+        yield RunCheckpoint(saved.weights_path, tuple(saved.files().values()), (saved,))
     if any(map(SHARD.search, names)):
         yield from map(_stored_at, Shards.find(folder))
 

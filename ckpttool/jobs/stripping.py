@@ -1,0 +1,83 @@
+"""Working out how a run's checkpoint can lose its optimizer state and nothing else, for `prune --run`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from ckpttool.checkpoint import Checkpoint, Part
+from ckpttool.errors import InputError
+from ckpttool.formats.pytorch import PYTORCH
+from ckpttool.formats.pytorch.writer import simplified_classes
+from ckpttool.formats.signatures import is_legacy_pytorch
+from ckpttool.formats.source import Source
+from ckpttool.jobs.inspect import optimizer_summary
+from ckpttool.jobs.ls import ListedCheckpoint
+from ckpttool.nesting import Reference
+from ckpttool.store import Location
+from ckpttool.text import some_of
+
+
+def plan_stripping(entry: ListedCheckpoint) -> tuple[list[Path], dict[Location, Checkpoint]]:
+    """Return the files that hold only optimizer state, and what is to stay at each location that also holds more.
+
+    Raises:
+        InputError: If anything else would be lost. Its `cause` says what.
+    """
+    if entry.error:
+        raise entry.error
+    if not entry.parameters:
+        raise InputError("it holds no weights")
+    if any("optim_states" in path.name for path in entry.stamps):
+        raise InputError("DeepSpeed keeps the full-precision weights among the optimizer's state")
+    files: list[Path] = []
+    rewrites = {}
+    for location in entry.stored.locations:
+        checkpoint = location.read().whole()
+        optimizers = [part for part in checkpoint.parts.values() if part.role == "optimizer"]
+        rest = [part for part in checkpoint.parts.values() if part.role != "optimizer"]
+        if not optimizers:
+            continue
+        own = {part.path or location.path for part in optimizers}
+        # In a PyTorch file, plain values may stand beside the optimizer.
+        has_own_files = own.isdisjoint(part.path for part in rest) and (rest or checkpoint.nesting is None)
+        if has_own_files and location.format.write:
+            files += sorted(own)
+        else:
+            rewrites[location] = _only(rest, checkpoint)
+            _require_lossless(location, rewrites[location])
+        if any(optimizer_summary(checkpoint, part).has_averages for part in optimizers):
+            raise InputError("its optimizer holds the moving averages of the weights")
+        if any(path.is_symlink() or path not in entry.stamps for path in own):
+            raise InputError("its optimizer's state is behind a link")
+    return files, rewrites
+
+
+def _only(parts: list[Part], checkpoint: Checkpoint) -> Checkpoint:
+    """Return a checkpoint with only these parts, and without the lists that held only others.
+
+    Lightning refuses to resume without `optimizer_states`. With an empty list, it would silently start them afresh.
+    """
+    gone = [Reference(name) for name in checkpoint.parts.keys() - {part.name for part in parts}]
+
+    def is_emptied(value: object) -> bool:
+        return (
+            isinstance(value, list)
+            and bool(value)
+            and all(isinstance(each, Reference) and each in gone for each in value)
+        )
+
+    if isinstance(nesting := checkpoint.nesting, dict):
+        nesting = {key: value for key, value in nesting.items() if not is_emptied(value)}
+    return replace(checkpoint.with_parts(parts), nesting=nesting)
+
+
+def _require_lossless(location: Location, checkpoint: Checkpoint) -> None:
+    """Refuse to rewrite a file unless the program that wrote it would load the same from it."""
+    if location.format.write is None:
+        raise InputError(f"ckpt does not write {location.format.description}")
+    if location.format is PYTORCH:
+        if is_legacy_pytorch(Source.at(location.path)):
+            raise InputError("ckpt does not write the form from before PyTorch 1.6")
+        if classes := checkpoint.globals or simplified_classes(checkpoint, location.path):
+            raise InputError(f"ckpt cannot write its objects of {some_of(classes)}")
+    if checkpoint.omitted:
+        raise InputError(f"ckpt cannot write {some_of(list(map(str, checkpoint.omitted)))}")
