@@ -1,7 +1,7 @@
 """The interface that every checkpoint format implements."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 
 from ckpttool.checkpoint import Checkpoint
@@ -27,6 +27,19 @@ class Files:
 
 
 @dataclass(frozen=True)
+class Outline:
+    """What a quick look at a checkpoint shows. With it, a listing need read only one of the many saves of a run.
+
+    Attributes:
+        layout: Equal for saves whose tensors have the same sizes, types and order.
+        counters: Stored integers among which the iteration may be, by any name and in a fixed order.
+    """
+
+    layout: Hashable
+    counters: dict[str, list[int]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Format:
     r"""A checkpoint format of one file or several. The store adds atomic saves, the lock and the history.
 
@@ -42,6 +55,7 @@ class Format:
             `r"|\.\d+"` for `a.toy`, `a.toy.0`, `a.toy.1` and so on. Empty for a format of one file.
         locate: Given a path that is not a main file, such as a folder or a companion file, returns the path of each
             checkpoint that it stands for. Most formats need none.
+        outline: Takes a much quicker look than `read`. If it cannot, it returns None or raises an `InputError`.
         title: The name to show to people, if `name` would mean little to them.
     """
 
@@ -54,6 +68,7 @@ class Format:
     write: Callable[[Checkpoint, Path], dict[str, Content]] | None = None
     suffixes: str = ""
     locate: Callable[[Path], list[Path]] = lambda _path: []
+    outline: Callable[[Files], Outline | None] = lambda _files: None
     title: str | None = None
 
     def __repr__(self) -> str:

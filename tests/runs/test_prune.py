@@ -257,10 +257,12 @@ def test_a_junction_is_not_entered(ckpt, tmp_path, monkeypatch):
 def test_tensorflow_goes_on_with_a_pruned_run(ckpt, tmp_path):
     import tensorflow as tf
 
-    state = tf.train.Checkpoint(weight=tf.Variable([1.0, 2.0]))
+    state = tf.train.Checkpoint(weight=tf.Variable([1.0, 2.0]), global_step=tf.Variable(0, dtype=tf.int64))
     manager = tf.train.CheckpointManager(state, tmp_path, max_to_keep=None)
     for step in (1, 10, 11, 100):
+        state.global_step.assign(5 * step)
         manager.save(step)
+    assert [each["iteration"] for each in listed(ckpt, tmp_path).values()] == [5, 50, 55, 500]
     before = tf.train.get_checkpoint_state(tmp_path)
     assert deleted(pruned(ckpt, tmp_path, "--keep-every", 10)) == {"ckpt-11"}
     after = tf.train.get_checkpoint_state(tmp_path)

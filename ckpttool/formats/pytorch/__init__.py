@@ -9,9 +9,10 @@ folder of chunks. `imports`, `optimizers` and `dtypes` hold what is known about 
 
 from pathlib import Path
 
+from ckpttool import limits
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import DamageCode, DamageError, InputError
-from ckpttool.formats.format import Files, Format
+from ckpttool.formats.format import Files, Format, Outline
 from ckpttool.formats.signatures import is_legacy_pytorch, is_pytorch_zip, is_zip
 from ckpttool.formats.source import Content, Source, list_folder
 from ckpttool.formats.zips import open_archive
@@ -41,6 +42,22 @@ def _write(checkpoint: Checkpoint, path: Path) -> dict[str, Content]:
     from ckpttool.formats.pytorch.writer import write_pytorch
 
     return write_pytorch(checkpoint, path)
+
+
+def _outline(files: Files) -> Outline | None:
+    from ckpttool.formats.pytorch.outline import read_outline
+
+    return read_outline(files.source())
+
+
+def _outline_distributed(files: Files) -> Outline:
+    """Return the sizes of the chunk files, and the metadata up to its last entry, which names the save."""
+    source = files.source()
+    metadata = source.read(0, min(source.size, limits.HEADER_BYTES)).rpartition(b"storage_meta")
+    sizes = sorted(
+        (each.name, Source.at(each).size) for each in list_folder(files.path.parent) if each.suffix == _CHUNKS
+    )
+    return Outline((hash(metadata[0] or metadata[2]), *sizes))
 
 
 def _read_distributed(files: Files) -> Checkpoint:
@@ -73,6 +90,7 @@ PYTORCH = Format(
     recognises=is_pytorch,
     read=_read,
     write=_write,
+    outline=_outline,
     title="PyTorch",
 )
 
@@ -83,4 +101,5 @@ DISTRIBUTED = Format(
     recognises=lambda _source: False,
     read=_read_distributed,
     locate=_locate_distributed,
+    outline=_outline_distributed,
 )

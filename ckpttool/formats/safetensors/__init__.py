@@ -6,7 +6,8 @@
 
 from functools import partial
 
-from ckpttool.formats.format import Format
+from ckpttool import limits
+from ckpttool.formats.format import Files, Format, Outline
 from ckpttool.formats.safetensors.header import data_bytes
 from ckpttool.formats.safetensors.index import index_bytes, is_index, read_index
 from ckpttool.formats.safetensors.reader import read_safetensors, read_shards
@@ -29,11 +30,23 @@ __all__ = [
     "write_safetensors",
 ]
 
+
+def _outline(files: Files) -> Outline | None:
+    source = files.source()
+    length = source.size - data_bytes(source)
+    return (
+        Outline((source.size, hash(source.read(0, length))))
+        if length <= min(source.size, limits.HEADER_BYTES)
+        else None
+    )
+
+
 SAFETENSORS = Format(
     "safetensors",
     description="a safetensors file",
     endings=(".safetensors",),
     recognises=is_safetensors,
     read=lambda files: read_safetensors(files.source(), files.path.stem),
+    outline=_outline,
     write=lambda checkpoint, _path: {"": partial(write_safetensors, checkpoint)},
 )

@@ -6,7 +6,7 @@ TensorFlow's own reader takes seconds to import, and holds each tensor in memory
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import DamageCode, DamageError
 from ckpttool.formats.format import Files, Format
-from ckpttool.formats.tensorflow.bundle import read_bundle
+from ckpttool.formats.tensorflow.bundle import outline_of_bundle, read_bundle
 from ckpttool.formats.tensorflow.prefixes import INDEX, SUFFIXES, find_prefixes
 from ckpttool.formats.tensorflow.table import is_table
 
@@ -27,4 +27,5 @@ TENSORFLOW = Format(
     read=_read,
     suffixes=SUFFIXES,
     locate=find_prefixes,
+    outline=lambda files: outline_of_bundle(files.source(INDEX), files.path),
 )

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from ckpttool import limits
 from ckpttool.checkpoint import Checkpoint, Omitted
 from ckpttool.errors import DamageCode, DamageError, InputError
 from ckpttool.formats.bounds import Quota, require_at_most, require_name, require_shape, resolve_dtype
+from ckpttool.formats.format import Outline
 from ckpttool.formats.protobuf import Message, take, varint
 from ckpttool.formats.roles import by_role, partitioned_variables, roles_from_names
 from ckpttool.formats.signatures import require_content
@@ -33,6 +35,8 @@ _OTHER_TYPES = {
     **{7: "string", 18: "complex128", 20: "resource", 21: "variant", 27: "float8_e4m3b11fnuz"},
     **{29: "int4", 30: "uint4", 31: "int2", 32: "uint2", 33: "float4_e2m1fn"},
 }
+# How an entry with such a type and an empty shape starts.
+_INTEGER_SCALARS = {b"\x08\x03\x12\x00": "int32", b"\x08\x09\x12\x00": "int64"}
 _BUNDLE_VERSION = 1
 # Field numbers of BundleHeaderProto, VersionDef and BundleEntryProto.
 _SHARD_COUNT, _IS_BIG_ENDIAN, _VERSIONS = 1, 2, 3
@@ -54,6 +58,13 @@ def read_bundle(index: Source, prefix: Path) -> Checkpoint:
         return _Bundle(index, prefix).checkpoint()
     except (ValueError, LookupError) as error:
         raise DamageError(index.path, DamageCode.MALFORMED, f"the TensorFlow index is damaged ({error})") from error
+
+
+def outline_of_bundle(index: Source, prefix: Path) -> Outline | None:
+    """Return the entries without their checksums, and the values of the integer scalars. None if they are malformed."""
+    with suppress(ValueError, LookupError):
+        return _Bundle(index, prefix).outline()
+    return None
 
 
 class _Slices(NamedTuple):
@@ -108,6 +119,15 @@ class _Bundle:
         else:
             roles = roles_from_names({name: tensor.shape for name, tensor in tensors.items()})
         return by_role(tensors, roles, omitted, self.index.path)
+
+    def outline(self) -> Outline:
+        counters = {
+            key.decode(): [self._tensor("", self._entry(key), np.dtype(dtype)).read().item()]
+            for key, entry in self.entries.items()
+            if (dtype := _INTEGER_SCALARS.get(entry[:4]))
+        }
+        entries = tuple((key, entry[:-4]) for key, entry in self.entries.items())  # each ends in its CRC
+        return Outline((hash(entries), *(shard.size for shard in self.shards)), counters)
 
     def _entry(self, key: bytes) -> Message[bytes]:
         return Message(self.entries[key], self.fields)

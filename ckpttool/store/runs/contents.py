@@ -4,15 +4,13 @@ from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-import xxhash
-
 from ckpttool import limits
 from ckpttool.errors import InputError
+from ckpttool.formats.format import Files, Outline
 from ckpttool.formats.hugging_face import MODEL_FILES, OPTIMIZER
-from ckpttool.formats.pytorch import PYTORCH
-from ckpttool.formats.pytorch.outline import Outline, read_outline
-from ckpttool.formats.safetensors import SAFETENSORS, data_bytes
+from ckpttool.formats.registry import format_by_ending
 from ckpttool.formats.source import Source, holding_files
+from ckpttool.store.locations.file_set import FileSet
 from ckpttool.store.locations.location import Location
 from ckpttool.store.transaction.entry_folders import TrainingProgress
 
@@ -81,30 +79,25 @@ def _like(first_outline: Outline, first: Contents, location: Location, outline: 
         for pair in zip(first_outline.counters[key], outline.counters[key], strict=True)
     )
     iterations = {value for first_value, value in pairs if first_value == first.progress.iteration}
-    if len(iterations) != 1 or first.progress.loss is not None:
+    if len(iterations) != 1 or min(iterations) < 0 or first.progress.loss is not None:
         return None
     return replace(first, progress=TrainingProgress(*iterations))
 
 
 def _outline_of(location: Location) -> Outline | None:
-    """Return the outline of all the files with tensors, if each is safetensors or one of PyTorch's zips."""
-    if location.format not in (PYTORCH, SAFETENSORS):
+    """Return the outline of one format's files or, for shards and a Trainer's folder, of all the files with tensors."""
+    if isinstance(location, FileSet):
+        return location.format.outline(Files(location.path, {}))
+    if location.has_file_per_part:
         return None
     layouts: list[Hashable] = []
-    counters: dict[str, list[int]] = {}
-    for suffix, path in location.files().items():
-        if suffix and path.name != OPTIMIZER and MODEL_FILES.fullmatch(path.name):
+    for path in location.files().values():
+        if path.name != OPTIMIZER and MODEL_FILES.fullmatch(path.name):
             continue
-        source = Source.at(path)
-        if path.suffix in (".safetensors", ".json"):
-            # Their whole structure is in the header, or in the index of their shards.
-            length = source.size - data_bytes(source) if path.suffix == ".safetensors" else source.size
-            if length > limits.HEADER_BYTES:
-                return None
-            layouts.append((source.size, xxhash.xxh3_128_digest(source.read(0, length))))
-        elif outline := read_outline(source):
+        if (format := format_by_ending(path)) is None:  # an index
+            layouts.append(hash((source := Source.at(path)).read(0, min(source.size, limits.HEADER_BYTES))))
+        elif outline := format.outline(Files(path, {})):
             layouts.append(outline.layout)
-            counters |= outline.counters
         else:
             return None
-    return Outline(tuple(layouts), counters) if layouts else None
+    return Outline(tuple(layouts))
