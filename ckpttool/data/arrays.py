@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ckpttool.data.batches import Batch, BatchSource, PendingBatch, Sampling, sample_count
-from ckpttool.errors import InputError
+from ckpttool.errors import DamageError, InputError
 from ckpttool.formats import npz
 from ckpttool.formats.signatures import is_zip
 from ckpttool.formats.source import Source
@@ -33,6 +33,13 @@ class ArrayBatches(BatchSource):
 
 def read_arrays(path: Path, inputs: Mapping[str, Shape], *, may_lack: bool = False) -> Batch:
     """Check and read the arrays that `inputs` names, as float32. With `may_lack`, any one of them is enough."""
+    try:
+        return _read_arrays(path, inputs, may_lack)
+    except DamageError as error:  # its usual advice is for a model
+        raise error.with_remedy("Copy the file again, or save the arrays again.") from error
+
+
+def _read_arrays(path: Path, inputs: Mapping[str, Shape], may_lack: bool) -> Batch:
     files = _array_files(path)
     present = {name: shape for name, shape in inputs.items() if name in files}
     if (missing := [name for name in inputs if name not in files]) and not (may_lack and present):

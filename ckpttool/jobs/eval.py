@@ -1,6 +1,5 @@
 """`ckpt eval`: scoring several models on the same held-out samples. `train/scoring.py` defines the score."""
 
-import gc
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -13,8 +12,7 @@ from ckpttool.errors import InputError
 from ckpttool.families.dfl.face_swap import FaceSwapFamily
 from ckpttool.families.registry import AnyFamily
 from ckpttool.formats.source import holding_files
-from ckpttool.jobs.opening import find_sources
-from ckpttool.jobs.running import OpenModel, listed, on_device
+from ckpttool.jobs.running import OpenModel, find_models, on_device
 from ckpttool.options import integer, validate
 from ckpttool.progress import OnProgress, ProgressCounter
 from ckpttool.store import AnyPath, Location, list_entries
@@ -106,25 +104,22 @@ def evaluate(
     validate("worst", worst, integer(0))
     if samples is not None:
         validate("samples", samples, integer(1))
-    given = listed(paths)
-    sources = list(zip(given, find_sources(given, model), strict=True))
+    sources = find_models(paths, model)
     src_path, dst_path, data_path = (Path(each) if each else None for each in (src, dst, data))
 
     def score_all(placement: Placement) -> Evaluation:
-        queue = _open_models(sources, family, history, same_inputs=bool(data))
-        measure, resolution = measure_of(queue[0].model), _common_resolution(queue)
-        held_out = open_held_out(queue[0].model, src_path, dst_path, data_path, samples)
-        counter, results, count = ProgressCounter(on_progress, len(queue) * len(held_out)), [], 0
-        while queue:
-            each = queue.pop(0)
+        models = _open_models(sources, family, history, same_inputs=bool(data))
+        measure, resolution = measure_of(models[0].model), _common_resolution(models)
+        held_out = open_held_out(models[0].model, src_path, dst_path, data_path, samples)
+        counter, results, count = ProgressCounter(on_progress, len(models) * len(held_out)), [], 0
+        for each in models:
             with _skipped_if_unusable(each.path, is_optional=each.is_from_history):
                 scores = score_model(each.model, placement, held_out, resolution, counter.add)
                 count, listing = len(scores.samples), scores.samples[:worst]
                 results.append(
                     ModelScore(each.path, each.iteration, scores.score, scores.losses, scores.metrics, listing)
                 )
-            del each
-            gc.collect()  # a model refers to itself, and the next one needs its memory
+            each.unload()
         return Evaluation(results, _best(results), measure, count)
 
     return on_device(engine, device, score_all)
@@ -136,7 +131,7 @@ class _Candidate(OpenModel):
 
 
 def _open_models(
-    sources: Sequence[tuple[AnyPath, Location]], family: AnyFamily | None, history: bool, *, same_inputs: bool
+    sources: Sequence[tuple[str, Location]], family: AnyFamily | None, history: bool, *, same_inputs: bool
 ) -> list[_Candidate]:
     """Open each model and, with `history`, its entries. All must be comparable with the first."""
     # The models themselves come first, so that their files are among those that stay open during a save.

@@ -1,6 +1,5 @@
 """`ckpt predict`: running models on pictures or arrays, and writing the outputs as pictures, a sheet or an .npz."""
 
-import gc
 import io
 import logging
 import re
@@ -22,8 +21,7 @@ from ckpttool.families.dfl.amp import Amp
 from ckpttool.families.family import Family, Inputs
 from ckpttool.families.registry import AnyFamily
 from ckpttool.formats.source import holding_files, read_errors
-from ckpttool.jobs.opening import find_sources
-from ckpttool.jobs.running import OpenModel, listed, on_device
+from ckpttool.jobs.running import OpenModel, find_models, on_device
 from ckpttool.options import integer, number, validate
 from ckpttool.progress import OnProgress, ProgressCounter
 from ckpttool.store import AnyPath, refuse_entry, write_atomically, write_folder
@@ -101,13 +99,12 @@ def predict(
         validate("limit", limit, integer(1))
     if bool(faces) == bool(data):
         raise InputError("Give either pictures (--faces) or arrays (--data).")
-    given, target, source = listed(paths), Path(output), Path(faces or data or "")
-    locations = find_sources(given, model)
-    _check_ending(target, len(given), is_arrays=bool(data))
-    _check_output(target, [source, *(location.path for location in locations)], force)
+    found, target, source = find_models(paths, model), Path(output), Path(faces or data or "")
+    _check_ending(target, len(found), is_arrays=bool(data))
+    _check_output(target, [source, *(location.path for _, location in found)], force)
 
     def run(placement: Placement) -> Prediction:
-        models = [OpenModel.at(path, location, family) for path, location in zip(given, locations, strict=True)]
+        models = [OpenModel.at(path, location, family) for path, location in found]
         for each in models:
             if isinstance(each.model, Amp):
                 each.model.options.values["morph_value"] = morph
@@ -179,7 +176,6 @@ class _Job:
         return len(pictures)
 
     def write_sheet(self, models: list[OpenModel]) -> int:
-        """Write the sheet. This empties `models`, so that only one model's weights are in memory at a time."""
         recipes = list(map(_recipe_of, models))
         if (self.limit or 0) > limits.SHEET_ROWS:
             raise InputError(
@@ -190,14 +186,12 @@ class _Job:
         largest = max(recipes, key=lambda recipe: recipe.resolution)
         columns, headings = [[picture.input_for(largest) for picture in pictures]], [["input"]]
         counter = ProgressCounter(self.on_progress, len(models) * len(pictures))
-        for recipe in recipes:
-            opened = models.pop(0)
+        for opened, recipe in zip(models, recipes, strict=True):
             columns.append([picture for picture, _ in self._outputs(opened, recipe, pictures, counter)])
             headings.append(
                 [opened.path, f"iteration {opened.iteration or 0:,}", f"{opened.model.name}, {recipe.resolution} px"]
             )
-            del opened
-            gc.collect()  # a model refers to itself
+            opened.unload()
         labels = [picture.file.path.name for picture in pictures]
         write_atomically(self.output, to_png(labelled_sheet(columns, headings, labels)))
         return len(pictures)

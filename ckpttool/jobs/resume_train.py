@@ -259,6 +259,10 @@ class Session:
             outcome = replace(outcome, best=self._scorer.best(target))
         if failure:
             self._live.is_unusable = True
+            if best := outcome.best:
+                failure += (
+                    f" The save with the best held-out score, of iteration {best.iteration or 0:,}, is {best.id}."
+                )
             control.update(state="failed", error=f"{target.path}: {failure}")
             raise CollapseError(f"{target.path}: {failure}", outcome)
         return outcome

@@ -1,9 +1,9 @@
 """What `predict` and `eval` share: opening several models, and choosing the engine and the device that run them."""
 
 import logging
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from os import PathLike
 from typing import Self, TypeVar
 
 from ckpttool.engines import TensorFlowOnlyError, is_installed, load_engine, use_engine
@@ -15,6 +15,7 @@ from ckpttool.families.dfl.face_swap import FaceSwapFamily
 from ckpttool.families.family import Family
 from ckpttool.families.registry import AnyFamily
 from ckpttool.jobs.inspect import optimizer_summary
+from ckpttool.jobs.opening import find_sources
 from ckpttool.models.fit import missing_part
 from ckpttool.models.loading import load_weights, read_for_loading
 from ckpttool.models.portability import tensorflow_use_explained
@@ -36,7 +37,7 @@ class OpenModel:
     model: Family
 
     @classmethod
-    def at(cls, path: AnyPath, location: Location, family: AnyFamily | None) -> Self:
+    def at(cls, path: str, location: Location, family: AnyFamily | None) -> Self:
         """Build the model at `location`. Of the optimizers, only moving averages matter, which a family may use."""
         stored = read_for_loading(location)
         used = stored.with_parts(
@@ -49,14 +50,23 @@ class OpenModel:
         for name in loaded.model.networks:
             if name in loaded.absent and not (isinstance(loaded.model, FaceSwapFamily) and name in _DISCRIMINATORS):
                 raise missing_part(location.part_path(name), name)
-        return cls(str(path), stored.iteration, loaded.model)
+        return cls(path, stored.iteration, loaded.model)
+
+    def unload(self) -> None:
+        """Free the weights' memory for the next model. A model refers to itself, so dropping it would not be enough."""
+        for holder in self.model.parts.values():
+            for weight in holder.weights_by_key.values():
+                weight.discard()
 
 
-def listed(paths: AnyPath | Sequence[AnyPath]) -> list[AnyPath]:
-    """Return one path or several as a list, and refuse an empty one."""
-    if not paths:
+def find_models(paths: AnyPath | Sequence[AnyPath], model: str | Sequence[str] | None) -> list[tuple[str, Location]]:
+    """Find one model or several. Return each with its path, or with its state file's if it shares that with another."""
+    given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    if not given:
         raise InputError("Give the path of at least one model.")
-    return [paths] if isinstance(paths, str | PathLike) else list(paths)
+    found = list(zip((os.fspath(path) for path in given), find_sources(given, model), strict=True))
+    shared = {path for path, location in found if any(path == other and location != at for other, at in found)}
+    return [(str(location.state_path) if path in shared else path, location) for path, location in found]
 
 
 def on_device(engine: str | None, device: str, work: Callable[[Placement], T]) -> T:

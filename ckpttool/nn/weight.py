@@ -85,6 +85,10 @@ class Weight:
             vars(self).pop("_pending", None)  # which may hold a whole copy of the value
         return self._variable
 
+    def discard(self) -> None:
+        """Free the engine's variable, and with it the value. The weight cannot be used afterwards."""
+        self._variable = self._engine = None
+
     def value(self) -> Value:
         """Return the current value as a tensor of the current engine. Use this in `forward`."""
         if self in (substitutes := modes.substitutes()):

@@ -35,6 +35,9 @@ class SaveScorer:
         from ckpttool.train.scoring import score_model
 
         scores = score_model(live.model, live.placement, self._samples)
+        if not math.isfinite(scores.score):
+            message = "The held-out score is not finite, so it cannot choose the best save. Look for NaN in that data."
+            log.warning(message, extra={"once": True})
         return SaveScore(live.iteration, scores.score, scores.losses, scores.metrics)
 
     def keep_if_best(self, writer: Writer, scored: SaveScore) -> SaveScore:

@@ -86,6 +86,22 @@ def test_scoring_changes_no_bit_of_a_face_model(copy_of):
     assert outcome.scores[-1].score == evaluate(scored, src="src", dst="dst", samples=2).results[0].score
 
 
+def test_the_scores_go_to_tensorboard(monkeypatch):
+    events = []
+    monkeypatch.setattr("tensorboardX.event_file_writer.EventsWriter.write_event", lambda _, each: events.append(each))
+    line.make()
+    session().train(steps=2, tensorboard="logs")
+    logged = {each.step: x.simple_value for each in events for x in each.summary.value if x.tag == "eval/score"}
+    assert logged == pytest.approx({1: line.score_after(0), 3: line.score_after(2)})
+
+
+def test_a_score_that_is_not_finite_is_never_the_best(caplog):
+    line.make()
+    np.savez("test.npz", x=line.X, y=np.nan * line.X)
+    assert (session().train(steps=1).best, best_entries()) == (None, [])
+    assert "Look for NaN" in caplog.text
+
+
 def test_a_face_that_vanishes_costs_the_score_but_not_the_save(model, caplog):
     class Deleting(Observer):
         def scored(self, result):

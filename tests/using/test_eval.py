@@ -223,6 +223,20 @@ def test_a_discriminator_may_be_missing_but_no_other_network(copy_of):
         evaluate(model, **SIDES)
 
 
+def test_two_models_of_one_folder_get_paths_that_tell_them_apart():
+    line.make()
+    ckpttool.init(line.FAMILY, "line", name="other")
+    choices = {"family": line.FAMILY, "data": "test.npz"}
+    done = evaluate(["line", "line"], model=["new", "other"], **choices)
+    assert [ckpttool.open_checkpoint(each.path).name for each in done.results] == ["new", "other"]
+
+
+def test_damaged_arrays_get_advice_about_the_file(ckpt):
+    line.make()
+    damage.cut(Path("test.npz"))
+    assert "save the arrays again" in ckpt("eval", "line", "--family", line.FAMILY, "--data", "test.npz", code=2).err
+
+
 def test_a_fault_in_a_metric_names_its_line():
     class Faulty(line.Line):
         name = "Line"

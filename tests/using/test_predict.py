@@ -1,6 +1,7 @@
 import errno
 import json
 import shutil
+import struct
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import pytest
 import ckpttool
 from ckpttool import InputError, WorkError, predict
 from ckpttool.data.faceset import open_faceset
-from ckpttool.data.pictures import Picture
+from ckpttool.data.pictures import Picture, open_pictures
 from ckpttool.jobs.predict import _output_names
 from ckpttool.store.transaction import disk
 from ckpttool.train import sheet
@@ -113,6 +114,15 @@ def test_pictures_of_any_kind_are_read_and_the_others_named(ckpt, model):
     assert len({Path(f"out/{name}.png").read_bytes() for name in ("plain", "deep", "顔 alpha")}) == 1
     skipped = ["cut.jpg", "cut.png", "empty.jpg", "huge.png", "other.bmp", "wide.png"]
     assert [Path(note.split(": ")[1].removeprefix("Skipped ")).name for note in notes.splitlines()] == skipped
+
+
+def test_a_plain_photo_is_turned_upright():
+    stored = cv2.imencode(".jpg", read(FACE))[1].tobytes()
+    exif = b"Exif\0\0II*\0" + struct.pack("<IHHHIII", 8, 1, 0x0112, 3, 1, 6, 0)  # 6: turn it clockwise to show it
+    Path("stored.jpg").write_bytes(stored)
+    Path("turned.jpg").write_bytes(stored[:2] + struct.pack(">HH", 0xFFE1, len(exif) + 2) + exif + stored[2:])
+    plain, turned = (picture.read() for picture in open_pictures(Path(), None, spread=False))
+    assert np.array_equal(turned, np.rot90(plain, -1))
 
 
 def test_a_pack_gives_what_its_folder_gives(model):
