@@ -73,7 +73,8 @@ def test_every_public_name_is_documented(module):
 
 
 def test_the_readme_lists_every_page():
-    assert sorted(re.findall(r"^\| \[.*?\]\((.*?)\)", page("README.md"), re.MULTILINE)) == TOPICS
+    contents = page("README.md").partition("## Manual")[2]
+    assert sorted(re.findall(r"^\| \[.*?\]\((.*?)\)", contents, re.MULTILINE)) == TOPICS
 
 
 def test_the_changelog_starts_with_this_version():
