@@ -52,7 +52,7 @@ def _parse_metadata(_context: click.Context, _parameter: click.Parameter, pairs:
     help="Write this format, whatever DST ends in. leras is DeepFaceLab's format.",
 )
 @click.option("--dtype", type=click.Choice(["float32", "float16", "bfloat16"]), help="Cast floating-point weights.")
-@click.option("--no-optimizer", is_flag=True, help="Leave out the optimizers' state.")
+@click.option("--no-optimizer", is_flag=True, help="Keep only the weights, without the optimizers' state.")
 @click.option("--part", metavar="NAME", multiple=True, help="Write only this part. Repeatable.")
 @click.option("--include", metavar="GLOB", multiple=True, help="Write only the tensors that match. Repeatable.")
 @click.option("--exclude", metavar="GLOB", multiple=True, help="Leave out the tensors that match. Repeatable.")
@@ -84,7 +84,7 @@ def _parse_metadata(_context: click.Context, _parameter: click.Parameter, pairs:
 def command(src: Path, dst: str, no_optimizer: bool, as_json: bool, **choices: Any) -> None:
     """Convert a checkpoint to safetensors, to PyTorch or to DeepFaceLab's files.
 
-    SRC may also be a zipped model folder, Hugging Face shards, a TensorFlow checkpoint or an .npz.
+    SRC is anything that `ckpt inspect` reads: also Keras, TensorFlow, ONNX, an .npz or a zipped model folder.
     The ending of DST sets the format: .safetensors; .pt, .pth or .bin for PyTorch; .npy for one weight file;
     or else a folder. A Hugging Face folder converts to another, with its config and tokenizer.
 
