@@ -3,15 +3,22 @@
 import io
 import pickle
 import tempfile
-from collections import OrderedDict
+import warnings
+import zipfile
+from argparse import Namespace
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
-from pathlib import Path
+from itertools import product
+from pathlib import Path, PurePosixPath
 
 import cv2
 import h5py
 import numpy as np
+import torch
+import torch.distributed.checkpoint as dcp
 from onnx import helper, numpy_helper
 
+from fuzz.targets import METADATA_BYTES
 from tests.data.facesets import face_jpeg, pak_of, plain_jpeg
 from tests.paths import FOLDERS, REFERENCE
 
@@ -74,12 +81,44 @@ def onnx_files() -> Iterator[bytes]:
     yield model.SerializeToString()
 
 
+def _pytorch_objects() -> Iterator[object]:
+    base, net = torch.arange(6.0).view(2, 3), torch.nn.Sequential(torch.nn.Linear(1, 1))
+    yield {"a": base.T, "b": base.T, "c": base[1].expand(2, 3), "d": torch.ones(2, dtype=torch.uint16), "step": 3}
+    yield {"p": torch.nn.Parameter(base), "sparse": base.to_sparse(), "conjugate": base.to(torch.complex64).conj()}
+    optimizer = {"state": {0: {"step": base[0, 1], "exp_avg": base}}, "param_groups": [{"params": [0], "rho": 1}]}
+    yield {"model": net.state_dict(), "optimizer": optimizer, "epoch": np.int64(1), "means": np.ones(2)}
+    values = [torch.Size([1]), torch.device("cpu"), torch.half, {b"a"}, Counter("a"), PurePosixPath("a/b"), 1j]
+    yield {"model": net, "args": Namespace(values=values), (1, 2): bytearray(b"a")}
+
+
+def pytorch_files() -> Iterator[bytes]:
+    for value, is_zip in product(_pytorch_objects(), (True, False)):
+        torch.save(value, stream := io.BytesIO(), _use_new_zipfile_serialization=is_zip)
+        yield stream.getvalue()
+
+
+def pytorch_pickles() -> Iterator[bytes]:
+    for value, protocol in product(_pytorch_objects(), (2, 4)):
+        torch.save(value, stream := io.BytesIO(), pickle_protocol=protocol)
+        yield zipfile.ZipFile(stream).read("archive/data.pkl")
+
+
+def distributed_checkpoints() -> Iterator[bytes]:
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        dcp.save({"model": {"w": torch.ones(2, 3)}, "steps": [{"a": 3}]}, checkpoint_id=folder)
+        metadata, chunks = (Path(folder, name).read_bytes() for name in (".metadata", "__0_0.distcp"))
+    yield metadata.ljust(METADATA_BYTES) + chunks
+
+
 SEEDS = {
     "pickle": pickles,
     "jpeg": jpegs,
     "pak": paks,
     "summary": summaries,
     "trainer": trainer_states,
+    "pytorch": pytorch_files,
+    "pytorch-pickle": pytorch_pickles,
+    "distributed": distributed_checkpoints,
     "keras": keras_files,
     "onnx": onnx_files,
 }

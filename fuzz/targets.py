@@ -1,12 +1,20 @@
 """The fuzz targets: functions that parse one input file. Any error other than an `InputError` is a bug."""
 
 import io
+import json
+import zipfile
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
-from ckpttool import Checkpoint, InputError
+from rich.console import Console
+
+from ckpttool import Checkpoint, InputError, inspect
+from ckpttool.arithmetic.difference import difference
+from ckpttool.cli.terminal import to_json_types
+from ckpttool.cli.views.inspection import inspection_document, overview
 from ckpttool.data.faceset import open_faceset
 from ckpttool.formats import hugging_face
 from ckpttool.formats.format import Files, Format
@@ -14,9 +22,23 @@ from ckpttool.formats.keras import KERAS
 from ckpttool.formats.leras import data_dat, summary, weights
 from ckpttool.formats.onnx import ONNX
 from ckpttool.formats.pickles.reader import salvage_dict
+from ckpttool.formats.registry import format_by_ending
 from ckpttool.formats.safetensors import write_safetensors
 from ckpttool.formats.signatures import unrecognised
 from ckpttool.formats.source import Source
+
+METADATA_BYTES = 2048
+_STORAGES = 24
+_MOST_EXPANDED_BYTES = 1_000_000
+
+
+class _FileSink:
+    def __init__(self, stream: BinaryIO) -> None:
+        self.stream, self.write, self.reserve_head = stream, stream.write, stream.seek
+
+    def write_head(self, data: bytes) -> None:
+        self.stream.seek(0)
+        self.stream.write(data)
 
 
 class _Sink(io.BytesIO):
@@ -83,12 +105,49 @@ def hugging_face_json(path: Path) -> None:
     write_safetensors(hugging_face.read_trainer_state(source), _Sink())
 
 
+def pytorch_file(path: Path) -> None:
+    """Read the input as a PyTorch file, show it, and check that what is written from it can be read back."""
+    found = inspect(path)
+    json.dumps(to_json_types(inspection_document(found, None, False, False, None)), allow_nan=False)
+    Console(file=io.StringIO()).print(overview(found))
+    if found.checkpoint.nbytes > _MOST_EXPANDED_BYTES:
+        return
+    for copy in (path.with_name("copy.safetensors"), path.with_name("copy.pt")):
+        format = format_by_ending(copy)
+        assert format
+        assert format.write
+        with copy.open("wb") as stream:
+            format.write(found.checkpoint, copy)[""](_FileSink(stream))
+        try:
+            difference(found.checkpoint, format.read(Files(copy, {})))
+        except InputError as error:
+            raise AssertionError("what was written cannot be read") from error
+
+
+def pytorch_pickle(path: Path) -> None:
+    """Read the input as the pickle in a PyTorch zip. In a whole file, the CRC would stop every change to it."""
+    with zipfile.ZipFile(whole := path.with_name("m.pt"), "w") as archive:
+        archive.writestr("m/data.pkl", path.read_bytes())
+        for key in range(_STORAGES):
+            archive.writestr(f"m/data/{key}", bytes(range(256)))
+    pytorch_file(whole)
+
+
+def distributed(path: Path) -> None:
+    """Read the input as the `.metadata` of a distributed checkpoint, followed by its file of chunks."""
+    path.with_name("__0_0.distcp").write_bytes(path.read_bytes()[METADATA_BYTES:])
+    pytorch_file(path)
+
+
 TARGETS: dict[str, tuple[str, Callable[[Path], None]]] = {
     "pickle": ("data.dat", pickle_index),
     "jpeg": ("face.jpg", faces),
     "pak": ("faceset.pak", faces),
     "trainer": ("trainer_state.json", hugging_face_json),
     "summary": ("summary.txt", summary_text),
+    "pytorch": ("m.pt", pytorch_file),
+    "pytorch-pickle": ("data.pkl", pytorch_pickle),
+    "distributed": (".metadata", distributed),
     "keras": ("m.h5", partial(tensors, KERAS)),
     "onnx": ("m.onnx", partial(tensors, ONNX)),
 }
