@@ -119,6 +119,10 @@ UNBACKED = {
     "count of pickles": ("cut short", lambda f: weight_file(f, limits.TENSORS)),
     "shared lists in PyTorch": ("values once its shared", lambda f: pytorch(f, pickle.dumps(nested(20, 10), 2))),
     "shared text in PyTorch": ("bytes once its shared", lambda f: pytorch(f, pickle.dumps(["a" * 10**5] * 9999, 2))),
+    "a shared tensor": (
+        "values once its shared",
+        lambda f: pytorch(f, b"(" + view(0, 4, 1)[:-1] + b"q\0" + b"h\0" * 20_000 + b"t."),
+    ),
     "shared modules": ("values once its shared", lambda f: pytorch(f, pickle.dumps(shared_modules(15, 9), 2))),
     "a view outside its storage": ("outside its storage", lambda f: pytorch(f, view(1, 4, 1))),
     "a stride outside its storage": ("outside its storage", lambda f: pytorch(f, view(0, 2, HUGE))),
@@ -161,6 +165,11 @@ def assert_refused(capped, path, cause, **changed_limits):
 def test_past_a_limit(capped, tmp_path, name, make):
     limit = LOWERED.get(name, LIMITS[name])
     assert_refused(capped, make(tmp_path, limit + 1), f"limit of {limit:,} ", **{name: limit})
+
+
+def test_too_many_containers_in_a_pytorch_file(capped, tmp_path):
+    path = pytorch(tmp_path, pickle.MARK + pickle.EMPTY_SET * 250 + pickle.TUPLE + pickle.STOP)
+    assert_refused(capped, path, "limit of 250 containers", PICKLE_STEPS=1000)
 
 
 @pytest.mark.parametrize("case", UNBACKED)

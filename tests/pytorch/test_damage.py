@@ -1,5 +1,6 @@
 """Damaged files get `verify`'s codes, and a file that names code is never run."""
 
+import collections
 import os
 import pickle
 import subprocess
@@ -51,6 +52,16 @@ def test_a_wrong_crc(ckpt, tmp_path, tensor, name):
 @pytest.mark.parametrize("name", ["data/0", ".data/serialization_id"])
 def test_verify_checks_the_crc_of_what_no_part_holds(tmp_path, name):
     assert codes(flip(saved(tmp_path, {"omitted": VALUES.to(torch.complex128), "w": VALUES}), name)) == ["checksum"]
+
+
+def test_a_report_on_a_file_with_a_damaged_step_count(tmp_path):
+    path = flip(saved(tmp_path, {"state": {0: {"step": torch.tensor(77.0)}}, "param_groups": [{}]}), "data/0")
+    assert [each.code for each in ckpttool.write_report(path, tmp_path / "m.html").findings] == ["checksum"]
+
+
+def test_an_attribute_whose_name_is_not_text(tmp_path):
+    vars(state := collections.OrderedDict(w=VALUES))[1] = 2
+    assert codes(saved(tmp_path, state)) == ["malformed"]
 
 
 def test_a_lost_storage(tmp_path):

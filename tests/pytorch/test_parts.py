@@ -142,6 +142,13 @@ def test_the_rule_is_told_from_the_settings(ckpt, tmp_path, rule):
     assert (part["role"], part["optimizer"]) == ("optimizer", rule.lower())
 
 
+def test_the_settings_of_several_groups(ckpt, tmp_path):
+    first, second = nn.Linear(1, 1).parameters()
+    optimizer = torch.optim.Adam([{"params": first}, {"params": second, "eps": 0.5}], lr=torch.tensor(0.25))
+    screen = ckpt("inspect", saved(tmp_path, optimizer.state_dict())).out
+    assert ("lr 0.25" in screen, "group 1: eps 0.5" in screen, "group 1: lr" in screen) == (True, True, False)
+
+
 def owners(folder, net, weights, **more):
     optimizer = torch.optim.Adam(weights)
     for weight in net.parameters():

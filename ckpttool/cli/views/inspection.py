@@ -26,7 +26,6 @@ from ckpttool.formats.registry import format_title
 from ckpttool.jobs.inspect import Inspection, ListedModel, inferred_options, optimizer_summary
 from ckpttool.jobs.selection import matching_tensors
 from ckpttool.models.graph import LayerSummary
-from ckpttool.nesting import Reference
 from ckpttool.tensor import Array, Tensor
 from ckpttool.text import quantity, shortened, some_of
 
@@ -188,7 +187,7 @@ def _pytorch_settings(checkpoint: Checkpoint) -> Iterator[RenderableType]:
                 f"group {number}: {key}": value
                 for number, group in enumerate(groups[1:], 1)
                 for key, value in group.items()
-                if str(value) != str(first.get(key))
+                if value != first.get(key)
             }
             yield _first_settings(
                 f"Settings of {part.name}", {key: v for key, v in first.items() if v is not None} | changes
@@ -198,10 +197,7 @@ def _pytorch_settings(checkpoint: Checkpoint) -> Iterator[RenderableType]:
 
 
 def _first_settings(title: str, values: dict[Any, Any]) -> Group:
-    shown = {
-        shortened(str(key), 2 * _VALUE_WIDTH): "(tensor)" if isinstance(value, Reference) else value
-        for key, value in islice(values.items(), _SHOWN_VALUES)
-    }
+    shown = {shortened(str(key), 2 * _VALUE_WIDTH): value for key, value in islice(values.items(), _SHOWN_VALUES)}
     rest = len(values) - _SHOWN_VALUES
     return Group(_settings(title, shown), *[Text(f"and {rest:,} more, which --json lists", "dim")] * (rest > 0))
 

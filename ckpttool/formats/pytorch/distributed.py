@@ -61,6 +61,8 @@ def read_distributed(metadata: Source) -> Checkpoint:
     records, _ = unpickler.load(metadata)
     with unpickler.errors():
         places = _places(metadata, records.state["storage_data"])
+        if sum(place.size for place in places.values()) > stored_bytes:
+            raise ValueError("its chunks have more bytes than its .distcp files")
         routes, root, names = records.state.get("planner_data") or {}, dict[Any, Any](), []
         for key, entry in records.state["state_dict_metadata"].items():
             if entry.name.endswith(".TensorStorageMetadata"):

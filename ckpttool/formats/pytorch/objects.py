@@ -7,13 +7,14 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from ckpttool import nesting
 from ckpttool.checkpoint import Omitted
-from ckpttool.formats.bounds import MALFORMED, require_depth, require_name, require_shape, resolve_dtype
+from ckpttool.formats.bounds import MALFORMED, Quota, require_depth, require_name, require_shape, resolve_dtype
 from ckpttool.formats.pickles.machine import Budget
 from ckpttool.formats.pickles.objects import LongOldString, Name, Object, old_string
 from ckpttool.formats.pickles.stand_ins import ArrayStandIn, Span, loaded, stand_ins
@@ -23,6 +24,7 @@ from ckpttool.formats.pytorch.views import Storage, View
 from ckpttool.nesting import Instance, bare, plain
 from ckpttool.tensor import Shape, Tensor
 
+_VALUES_PER_TENSOR = 10  # a tensor takes as much time and memory as that many plain values
 _MODULE_FIELDS = ("_parameters", "_buffers", "_modules")
 _OLD_TENSOR = re.compile(r"torch\.(cuda\.)?\w*Tensor")
 _VARIABLES = ("torch.nn.parameter.Parameter", "torch.autograd.variable.Variable")
@@ -53,6 +55,8 @@ class Resolver:
         self.storages: set[Storage] = set()
         self._stand_ins = stand_ins(budget.key)
         self._enclosing: set[int] = set()
+        # An empty container takes one step to make, and far more memory than a number.
+        self._containers = Quota(budget.steps.limit // 4, "containers and objects")
 
     def resolve(self, value: Any, depth: int = 0) -> Any:
         """Return the plain form of a value. A malformed one raises one of `MALFORMED`."""
@@ -75,6 +79,7 @@ class Resolver:
         if id(value) in self._enclosing:
             return None
         require_depth(depth)
+        self._containers.spend()
         self._enclosing.add(id(value))
         resolved = self._object(value, depth) if isinstance(value, Object) else self._container(value, depth)
         self._enclosing.remove(id(value))
@@ -90,13 +95,13 @@ class Resolver:
         if isinstance(value, dict):
             return self._dict(self._state_dict(value) if _is_module(value) else value.items(), depth)
         if isinstance(value, set):
-            return {self._key(member, depth) for member in value}
+            return {self._key(member, depth, at) for at, member in enumerate(value)}
         return type(value)([self.resolve(item, depth + 1) for item in value])
 
     def _dict(self, pairs: Iterable[tuple[Any, Any]], depth: int) -> dict[Any, Any]:
         return {self._key(key, depth, at): self.resolve(item, depth + 1) for at, (key, item) in enumerate(pairs)}
 
-    def _key(self, key: Any, depth: int, position: int = 0) -> Any:
+    def _key(self, key: Any, depth: int, position: int) -> Any:
         """Resolve a key. An object that has no plain value, such as a parameter, is replaced by its position."""
         resolved = plain(self.resolve(key, depth + 1))
         items = resolved if isinstance(resolved, tuple) else (resolved,)
@@ -128,9 +133,11 @@ class Resolver:
         match name, record.arguments, record.state:
             case nesting.ORDERED_DICT | nesting.COUNTER, _, state:
                 attributes = plain(self.resolve(state, depth + 1)) if isinstance(state, dict) else {}
+                if not all(type(key) is str for key in attributes):
+                    raise ValueError("an attribute's name is not text")
                 return Instance(name, self._dict(self._pairs(record), depth + 1), _without_tensors(attributes))
             case "builtins.set" | "builtins.frozenset", [] | [list() | tuple()], _:
-                return {self._key(member, depth) for members in record.arguments for member in members}
+                return {self._key(member, depth, at) for at, member in enumerate(chain(*record.arguments))}
             case "_codecs.encode", [text, "latin1"], _:
                 return self.resolve(self._stand_ins[name](text, "latin1"))
             case "builtins.bytes" | "builtins.bytearray", arguments, _:
@@ -166,7 +173,8 @@ class Resolver:
             return Instance(name, re.sub(r"(?<=[/\\])/", "", "/".join(self.resolve(arguments, depth + 1))))
         if record.entries or name == "collections.defaultdict":
             return Instance(name, self._dict(self._pairs(record), depth + 1))
-        content: Any = record.items or state or (arguments[0] if len(arguments) == 1 else arguments or {})
+        given: Any = arguments[0] if len(arguments) == 1 else arguments or {}
+        content = record.items or state or given
         return Instance(name, self.resolve(content, depth + 1))
 
     def _numpy(self, record: Object) -> Any:
@@ -220,7 +228,7 @@ class Resolver:
     def _state_dict(self, module: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
         """Yield the unresolved entries of a module's `state_dict()`."""
         require_name(prefix)
-        transient = self.resolve(module.get("_non_persistent_buffers_set")) or ()
+        transient = set(self.resolve(module.get("_non_persistent_buffers_set")) or ())
         parameters, buffers, children = (self._pairs(module[each]) for each in _MODULE_FIELDS)
         # A quantized layer keeps its weights in an object of its own.
         packed = [each for each in self._pairs(module) if _PACKED_WEIGHTS.fullmatch(getattr(each[1], "name", ""))]
@@ -274,6 +282,7 @@ class Resolver:
     def _view(
         self, storage: Storage, offset: Any, shape: Any, strides: Any, dtype: str | None = None, flags: Any = None
     ) -> Tensor | Omitted:
+        self.budget.values.spend(_VALUES_PER_TENSOR)
         shape, strides, dtype = _sizes(shape), _sizes(strides, is_dense=False), dtype or storage.dtype
         if dtype not in READABLE:
             return Omitted("", dtype, shape)

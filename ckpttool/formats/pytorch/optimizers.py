@@ -2,11 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from ckpttool.checkpoint import Checkpoint, Part, TensorRole, whole_number
-from ckpttool.nesting import Reference, bare, plain
+from ckpttool.checkpoint import Checkpoint, Part, TensorRole
+from ckpttool.errors import DamageError
+from ckpttool.nesting import Reference, bare, plain, substitute
 from ckpttool.tensor import Shape
 
 # The file does not name the class. Each rule is told by the settings that it has, and the first that fits is taken.
@@ -38,7 +41,17 @@ def is_optimizer(value: Any) -> bool:
 
 def settings_of(part: Part) -> list[dict[Any, Any]]:
     """Return the settings of each of an optimizer's groups of weights. A part of any other kind has none."""
-    return [{key: value for key, value in group.items() if key not in _WEIGHT_LISTS} for group in _groups(part)]
+    groups = [{key: value for key, value in group.items() if key not in _WEIGHT_LISTS} for group in _groups(part)]
+    settings: list[dict[Any, Any]] = substitute(groups, partial(_number, part))  # a learning rate may be a tensor
+    return settings
+
+
+def _number(part: Part, reference: Reference) -> Any:
+    """Return the value of a tensor that is a single number. For any other, or a damaged one, return None."""
+    with suppress(DamageError):
+        if (tensor := part.tensors.get(reference.key or "")) and tensor.size == 1 and tensor.dtype.kind != "c":
+            return tensor.read().item()
+    return None
 
 
 def rules_of(part: Part) -> list[str]:
@@ -58,10 +71,9 @@ def rules_of(part: Part) -> list[str]:
 def step_of(part: Part) -> int | None:
     """Return the count of steps of the first weight that has one."""
     for step in (slots.get("step") for slots in _slots(part).values()):
-        if isinstance(step, Reference) and step.key in part.tensors:
-            return whole_number(part.tensors[step.key])
-        if type(step) is int:
-            return step
+        count = _number(part, step) if isinstance(step, Reference) else step
+        if isinstance(count, int | float) and abs(count) < 2**63:
+            return int(count)
     return None
 
 

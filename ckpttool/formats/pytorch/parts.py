@@ -40,8 +40,8 @@ def into_parts(value: Any, name: str, path: Path, stored_bytes: int) -> Checkpoi
     Raises:
         ValueError: The checkpoint is past a limit.
     """
-    divider = _Divider(path)
-    if role := _role(value, ()):
+    divider = _Divider(value, path)
+    if role := divider.role_of(value, ()):
         divider.add_part(value, name, role, prefix="")
         nesting = None
     else:
@@ -58,25 +58,57 @@ def into_parts(value: Any, name: str, path: Path, stored_bytes: int) -> Checkpoi
 class _Divider:
     """Moves the tensors of an object into parts, and leaves references in their places."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, value: Any, path: Path) -> None:
         self.path = path
         self.parts: dict[str, Part] = {}
         self.other = Part(_OTHER, {}, "other", path=path)
         self.omitted: list[Omitted] = []
         self._tensors = Quota(limits.TENSORS, "tensors")
         self._text = Quota(limits.PICKLE_TEXT_BYTES, "bytes of text")
+        self._holders: dict[int, bool] = {}
+        _find_holders(value, self._holders)
 
     def divide(self, node: Any, route: _Route) -> Any:
         """Return the nesting of a value that is around the parts, or is one."""
         if _is_tensor(node):
             return self._take(node, route, self.other.tensors, _OTHER, "")
-        if route and (role := _role(node, route)):
+        if id(bare(node)) not in self._holders:
+            return node
+        if route and (role := self.role_of(node, route)):
             if role == "other":
                 return self._take(node, route, self.other.tensors, _OTHER, "")
             name = self._unique(route, self.parts, reserved=_OTHER)
             self.add_part(node, name, role, prefix=f"{name}/")
             return Reference(name)
         return _with_children(node, lambda key, child: self.divide(child, (*route, key)))
+
+    def role_of(self, node: Any, route: _Route) -> Role | None:
+        """Return the role of a value that is one part, or None for a value that is around parts or has no tensors."""
+        content = bare(node)
+        if is_optimizer(content):
+            return "optimizer"
+        if _is_tensor(content):
+            return "weights"
+        tensors, nested = [], []
+        for key, child in _children(content):
+            if _is_tensor(child):
+                tensors.append(bare(child))
+            elif id(bare(child)) in self._holders:
+                nested.append(key)
+        if not (tensors or nested):
+            return None
+        if isinstance(node, Instance) and "_metadata" in node.attributes and tensors:  # only `state_dict()` sets that
+            return "weights"
+        name = str(route[-1]) if route else ""
+        if _OPTIMIZER_WORD.search(name) and not self._holders[id(content)]:
+            return "optimizer"
+        if _BOOKKEEPING_WORD.search(name) and not _NETWORK_WORD.search(name):
+            return "other"
+        # A module may add a container of its own to its `state_dict`, under a key like those of its tensors.
+        if not tensors or not all("." in str(key) or key == "_extra_state" for key in nested):
+            return None
+        is_scores = route and not _NETWORK_WORD.search(name) and all(tensor.shape == () for tensor in tensors)
+        return "other" if is_scores else "weights"
 
     def add_part(self, node: Any, name: str, role: Role, prefix: str) -> None:
         """Make a part of all the tensors in `node`. `prefix` goes before the key of an omitted one."""
@@ -95,6 +127,8 @@ class _Divider:
             value = self._take(node.value, route, tensors, part, prefix)
             return value if value is ABSENT else replace(node, value=value)
         if not _is_tensor(node):
+            if id(node) not in self._holders:
+                return node
             return _with_children(node, lambda key, child: self._take(child, (*route, key), tensors, part, prefix))
         self._tensors.spend()
         key = self._unique(route or ("tensor",), tensors)
@@ -116,35 +150,6 @@ class _Divider:
             name += "_"
 
 
-def _role(node: Any, route: _Route) -> Role | None:
-    """Return the role of a value that is one part, or None for a value that is around parts or has no tensors."""
-    content = bare(node)
-    if is_optimizer(content):
-        return "optimizer"
-    if _is_tensor(content):
-        return "weights"
-    tensors, nested = [], []
-    for key, child in _children(content):
-        if _is_tensor(child):
-            tensors.append(bare(child))
-        elif _has_parts(child):
-            nested.append(key)
-    if not (tensors or nested):
-        return None
-    if isinstance(node, Instance) and "_metadata" in node.attributes and tensors:  # only `state_dict()` sets that
-        return "weights"
-    name = str(route[-1]) if route else ""
-    if _OPTIMIZER_WORD.search(name) and not any(map(is_optimizer, _descendants(content))):
-        return "optimizer"
-    if _BOOKKEEPING_WORD.search(name) and not _NETWORK_WORD.search(name):
-        return "other"
-    # A module may add a container of its own to its `state_dict`, under a key like those of its tensors.
-    if not tensors or not all("." in str(key) or key == "_extra_state" for key in nested):
-        return None
-    is_scores = route and not _NETWORK_WORD.search(name) and all(tensor.shape == () for tensor in tensors)
-    return "other" if is_scores else "weights"
-
-
 def _iteration(value: Any, role: Role | None) -> int | None:
     """Return the count of steps in the outermost dict. In a `state_dict`, a tensor of such a name is only a buffer."""
     if not isinstance(entries := bare(value), dict):
@@ -162,8 +167,16 @@ def _is_tensor(node: Any) -> bool:
     return isinstance(node, Omitted) or (isinstance(node, Tensor) and node.dtype.kind not in "SU")
 
 
-def _has_parts(node: Any) -> bool:
-    return any(_is_tensor(each) or is_optimizer(each) for each in _descendants(node))
+def _find_holders(node: Any, holders: dict[int, bool]) -> None:
+    """Record the `id` of each container with a tensor or an optimizer in it, and whether there is an optimizer."""
+    node = bare(node)
+    if is_optimizer(node):
+        holders[id(node)] = True
+    for _, child in _children(node):
+        if isinstance(child := bare(child), dict | list | tuple):
+            _find_holders(child, holders)
+        if id(child) in holders or _is_tensor(child):
+            holders[id(node)] = holders.get(id(node), False) or holders.get(id(child), False)
 
 
 def _children(node: Any) -> Iterator[tuple[Any, Any]]:
@@ -173,19 +186,9 @@ def _children(node: Any) -> Iterator[tuple[Any, Any]]:
         yield from enumerate(node)
 
 
-def _descendants(node: Any) -> Iterator[Any]:
-    waiting = [node]
-    while waiting:
-        yield (node := bare(waiting.pop()))
-        if isinstance(node, dict | list | tuple):
-            waiting += node.values() if isinstance(node, dict) else node
-
-
 def _with_children(node: Any, function: Callable[[Any, Any], Any]) -> Any:
     """Return a node with each child replaced by `function(key, child)`, or removed if that is `ABSENT`."""
     if isinstance(node, Instance):
         return replace(node, value=_with_children(node.value, function))
-    if not isinstance(node, dict | list | tuple):
-        return node
     children = {key: new for key, child in _children(node) if (new := function(key, child)) is not ABSENT}
     return children if isinstance(node, dict) else type(node)(children.values())
