@@ -123,3 +123,10 @@ def test_pickles_own_spelling_of_a_nested_class_is_not_code(tmp_path):
     assert b"getattr" in pickle.dumps(Outer.Inner(), 2)
     assert codes(path) == []
     assert ckpttool.inspect(path).checkpoint.globals == (f"{__name__}.Outer", f"{__name__}.Outer.Inner")
+
+
+@pytest.mark.parametrize(("extra", "code"), [(Outer(), 0), (Calls(os.getcwd), 1)], ids=["a class", "code"])
+def test_repair_does_not_rewrite_a_file_for_what_it_names(ckpt, tmp_path, extra, code):
+    before = (path := saved(tmp_path, {"w": VALUES, "x": extra})).read_bytes()
+    ckpt("repair", path, "--apply", code=code)
+    assert path.read_bytes() == before
