@@ -15,6 +15,7 @@ from pathlib import Path
 from ckpttool.errors import CkptError, DamageCode, DamageError, InputError, WorkError
 from ckpttool.formats.hugging_face import TRAINER_STATE
 from ckpttool.formats.leras.file_names import split_stem
+from ckpttool.formats.pytorch import PYTORCH
 from ckpttool.jobs.ls import ListedCheckpoint, describe_run
 from ckpttool.jobs.prune import first_of_each_span
 from ckpttool.jobs.stripping import plan_stripping
@@ -218,8 +219,13 @@ def _newest(run: Run, series: list[ListedCheckpoint], whole: list[ListedCheckpoi
         models[each.parameters, each.stored.numbering.version if each.stored.numbering else 0].append(each)
     for candidates in models.values():
         yield "newest of its model", down_to_healthy(candidates)
-    if run.is_deepfacelab:  # it starts the count again after pretraining
+    # Names and stored steps may disagree, as when the count starts again with each epoch or after pretraining.
+    if run.is_deepfacelab:
         yield "furthest trained", down_to_healthy(sorted(whole, key=lambda each: -(each.iteration or 0)))
+    else:
+        by_path = {each.path: each for each in whole}
+        by_name = [by_path[each.path] for each in reversed(run.checkpoints) if each.path in by_path]
+        yield "highest number", down_to_healthy(by_name)
 
 
 def _is_healthy(entry: ListedCheckpoint) -> bool:
@@ -256,7 +262,7 @@ def _recorded_best(run: Run, entries: list[ListedCheckpoint]) -> set[str]:
         numbering = entry.stored.numbering
         if numbering is None or numbering.version not in versions:
             found = best_by_trainer(entry.path)
-            for location in () if entry.stored.is_folder else entry.stored.locations:
+            for location in entry.stored.locations if entry.format == PYTORCH.name else ():
                 with suppress(InputError):
                     found |= best_by_lightning(location.read().checkpoint)
             names |= found

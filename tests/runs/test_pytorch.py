@@ -135,6 +135,19 @@ def test_a_second_training_in_the_folder_keeps_its_own_newest_and_best(ckpt, tmp
     assert names_in(tmp_path) == {f"epoch={name}.ckpt" for name in kept}
 
 
+def test_a_step_that_starts_again_does_not_lose_the_last_epoch(ckpt, tmp_path):
+    assert pruned(ckpt, script_run(tmp_path, 5, 90, 7, 3))["epoch_3.pt"] == ["highest number"]
+    assert names_in(tmp_path) == {"epoch_1.pt", "epoch_3.pt"}
+
+
+def test_the_best_is_found_in_a_checkpoint_that_is_a_folder(ckpt, tmp_path):
+    for path in list(lightning_run(tmp_path, 3, best=0).iterdir()):  # as Lightning saves with FSDP
+        moved = path.rename(tmp_path / "meta.pt")
+        path.mkdir()
+        moved.rename(path / moved.name)
+    assert deleted(pruned(ckpt, tmp_path)) == {"epoch=1-step=20.ckpt"}
+
+
 def test_the_newest_that_can_resume_stays(ckpt, tmp_path):
     state = torch.load(script_run(tmp_path, 1, 2, 3) / "epoch_2.pt")
     torch.save({"model": state["model"], "step": 3}, tmp_path / "epoch_2.pt")

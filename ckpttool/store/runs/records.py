@@ -55,7 +55,7 @@ def link_targets(run: Run, links: list[Path]) -> set[Path]:
         with suppress(OSError, ValueError, RuntimeError):  # the chain ends at what is no link
             for _ in range(_LINKS_IN_A_CHAIN):
                 target = link.parent / link.readlink()
-                targets.add(target.resolve())
+                targets.add(link.resolve())  # on Windows, `readlink` spells a path unlike `resolve`
                 link = target.parent.resolve() / target.name
                 targets.add(link)
     return targets | {folder for target in targets for folder in target.parents}
