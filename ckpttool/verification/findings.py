@@ -105,8 +105,8 @@ def import_findings(location: Location, checkpoint: Checkpoint) -> list[Finding]
     """Return the findings about what PyTorch or Keras would import or run to load the file."""
     code, classes = (check(location.path, checkpoint.globals) for check in (unsafe_pickle, foreign_classes))
     lambdas = lambda_layers(location.path, checkpoint.layers_with_code)
-    warnings = [Finding("warning", damage) for damage in (classes, lambdas) if damage]
-    return [Finding("error", code), *warnings] if code else warnings
+    warnings = [Finding("warning", damage, STATE) for damage in (classes, lambdas) if damage]
+    return [Finding("error", code, STATE), *warnings] if code else warnings
 
 
 def fit_findings(location: Location, checkpoint: Checkpoint) -> Iterator[Finding]:
