@@ -37,6 +37,15 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # every core has its own worker, and th
     os.environ |= {"TF_NUM_INTRAOP_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 prepare_environment()  # before a test module imports TensorFlow itself, or it would round unlike a `ckpt` process
 os.environ.pop("CKPT_ENGINE", None)  # a test chooses its engine with the `engine` fixture
+os.environ.pop("CKPT_FAMILY", None)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_cache(tmp_path_factory):
+    """Keep the user's cache out of the tests, since it remembers each model's data by the model's path."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(autouse=True, scope="session")

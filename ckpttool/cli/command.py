@@ -77,7 +77,9 @@ model_option = click.option("--model", metavar="NAME", help="Which model in the 
 models_option = click.option(
     "--model", metavar="NAME", multiple=True, help="Which model in the folder to use. Give one, or one for each path."
 )
-family_option = click.option("--family", metavar="MODULE:CLASS", help="The Python class of your own model.")
+family_option = click.option(
+    "--family", metavar="MODULE:CLASS", help="The Python class of your own model.  [default: CKPT_FAMILY]"
+)
 engine_option = click.option(
     "--engine",
     type=click.Choice(["auto", "tensorflow", "torch"]),

@@ -30,6 +30,12 @@ class _Stderr(Console):
     def on_broken_pipe(self) -> None:
         self.quiet = True  # the work continues even if nobody reads its progress
 
+    def print(self, *objects: Any, **settings: Any) -> None:
+        try:
+            super().print(*objects, **settings)
+        except OSError:  # such as a terminal that was closed under a background job
+            self.quiet = True
+
 
 # Markup is off, so that brackets in a name from a file are printed as they are.
 out = Console(markup=False, highlight=False, emoji=False)

@@ -5,9 +5,6 @@ trusted, because programs that edit a face's metadata may preserve both. So a st
 time.
 """
 
-import json
-import logging
-import os
 import platform
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Sequence
@@ -24,16 +21,14 @@ from ckpttool.data.face import Face, FaceType, Polygon
 from ckpttool.data.jpeg import Jpeg
 from ckpttool.formats.source import Source
 from ckpttool.tensor import Array
+from ckpttool.user_cache import UserCache, name_for
 
 MIN_FACES = 200  # smaller facesets open quickly anyway, and are not cached
 MAX_FILES = 32  # in the cache folder
 _MAX_METADATA_BYTES = 500_000_000  # per pack; they are all in memory while its entry is made
-_DIGEST_BYTES = 16
 # This is hashed into each file's checksum, so that files from other versions are ignored. Raise the number with any
 # change to the records or to `parse_face`.
 _VERSION = f"1 {ckpttool.__version__} {cv2.__version__} {platform.machine()}".encode()
-
-log = logging.getLogger(__name__)
 
 
 class FaceCache:
@@ -41,7 +36,7 @@ class FaceCache:
 
     def __init__(self, faceset: Path) -> None:
         self._file_name = _file_name(faceset, "faces")
-        self._old: dict[str, Any] = _load(self._file_name)
+        self._old: dict[str, Any] = _cache().load(self._file_name)
         self._new: dict[str, Any] = {}
 
     def faces(self, source: Source, parse: Callable[[], tuple[list[Face], int]]) -> list[Face]:
@@ -68,18 +63,18 @@ class FaceCache:
     def save(self) -> None:
         """Write the entries that were used to disk. This drops those of files that are gone."""
         if self._new != self._old and sum(len(records) for *_, records in self._new.values()) >= MIN_FACES:
-            _store(self._file_name, self._new)
+            _cache().store(self._file_name, self._new)
 
 
 def cached_yaws(faceset: Path, faces: Sequence[Face]) -> list[float]:
     """Return the yaw of each face, from the cache if all the landmarks are unchanged."""
     digest = xxhash.xxh3_128_hexdigest(b"".join(face.side.to_bytes(4) + face.landmarks.tobytes() for face in faces))
     name = _file_name(faceset, "yaws")
-    yaws: list[float] | None = _load(name).get(digest)
+    yaws: list[float] | None = _cache().load(name).get(digest)
     if yaws is None:
         yaws = [pitch_yaw_roll(face.landmarks, face.side)[1] for face in faces]
         if len(faces) >= MIN_FACES:
-            _store(name, {digest: yaws})
+            _cache().store(name, {digest: yaws})
     return yaws
 
 
@@ -130,35 +125,8 @@ def _digest_of_start(source: Source, length: int) -> str:
 
 
 def _file_name(faceset: Path, kind: str) -> str:
-    return f"{xxhash.xxh3_64_hexdigest(os.fsencode(faceset.absolute()))}.{kind}"
+    return f"{name_for(faceset.absolute())}.{kind}"
 
 
-def _folder() -> Path:
-    # PyTorch and Hugging Face also keep their caches under ~/.cache on every system.
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ckpt", "facesets").expanduser()
-
-
-def _load(name: str) -> dict[str, Any]:
-    """Return a cache file's content, or an empty dict if it is missing, unreadable or damaged."""
-    try:
-        content = (_folder() / name).read_bytes()
-    except (OSError, RuntimeError):  # RuntimeError: the user has no home folder
-        return {}
-    checksum, text = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
-    return dict(json.loads(text)) if checksum == xxhash.xxh3_128_digest(_VERSION + text) else {}
-
-
-def _store(name: str, content: dict[str, Any]) -> None:
-    """Write a cache file, and delete the oldest ones beyond `MAX_FILES`.
-
-    No lock is needed: an interrupted or overlapping write fails the checksum when it is loaded.
-    """
-    text = json.dumps(content).encode()
-    try:
-        folder = _folder()
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        (folder / name).write_bytes(xxhash.xxh3_128_digest(_VERSION + text) + text)
-        for path in sorted(folder.iterdir(), key=lambda path: path.stat().st_mtime_ns)[:-MAX_FILES]:
-            path.unlink()
-    except (OSError, RuntimeError) as error:
-        log.debug("The faceset cache cannot be written: %s", error)
+def _cache() -> UserCache:
+    return UserCache("facesets", _VERSION, MAX_FILES)

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import os
 import re
 import sys
 import traceback
@@ -45,17 +46,22 @@ def family_of(checkpoint: Checkpoint) -> type[Family] | None:
 
 
 def family_for(checkpoint: Checkpoint, given: AnyFamily | None) -> type[Family]:
-    """Return the family that the user has `given`, or else the checkpoint's. Raise an InputError if there is none."""
+    """Return the family that the user has `given`, or else the checkpoint's. Raise an InputError if there is none.
+
+    The variable CKPT_FAMILY stands for `given`, except for a built-in family's model, so that it can stay set.
+    """
     if checkpoint.family is None:
         raise InputError(
             "these are tensors without a model's options, so no model can be built.", remedy="Give the whole model."
         )
     family = require_family(given) if given else family_of(checkpoint)
+    if family is None and (given := os.environ.get("CKPT_FAMILY")):
+        family = require_family(given)
     if family is None:
         raise InputError(
             f"ckpt cannot build the family {checkpoint.family}, only inspect and convert it.",
             remedy=f"It builds {', '.join(BUILT_IN)}; "
-            "if the model is your own, name its class with --family MODULE:CLASS.",
+            "if the model is your own, name its class with --family MODULE:CLASS, or in the variable CKPT_FAMILY.",
         )
     return family
 

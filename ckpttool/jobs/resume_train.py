@@ -20,11 +20,20 @@ from ckpttool.jobs.saving import carried_over
 from ckpttool.models.loading import LoadedModel, load_weights, read_for_loading
 from ckpttool.models.portability import tensorflow_use_explained, trace_training
 from ckpttool.options import exact_choice, integer, validate
-from ckpttool.store import AnyPath, Location, Writer, open_writer, refuse_entry, training_destination
+from ckpttool.store import (
+    AnyPath,
+    Location,
+    Writer,
+    answering_requests,
+    open_writer,
+    refuse_entry,
+    training_destination,
+)
 from ckpttool.train.batches import batch_source, data_digest
 from ckpttool.train.best_save import SaveScorer
 from ckpttool.train.control import RunControl
 from ckpttool.train.guard import OnCollapse
+from ckpttool.train.last_data import last_data, remember_data
 from ckpttool.train.live_model import LiveModel
 from ckpttool.train.monitor import LossMonitor
 from ckpttool.train.observer import Observer, Outcome
@@ -50,7 +59,7 @@ class Session:
     """A stored model, loaded with its optimizers and its data and ready to train.
 
     Nothing on disk changes until `train` is called. The data is either aligned faces (`src` and `dst`) or ready
-    arrays (`data`).
+    arrays (`data`). With neither, it is that of the model's last run on this machine, and a warning says so.
 
     Args:
         path: The model: a DeepFaceLab folder, a safetensors file, or a history entry as PATH@REF.
@@ -110,6 +119,8 @@ class Session:
         self._family, self._shuffle = family, shuffle
         self._data = [Path(each) if each else None for each in (src, dst, data)]
         self._path, self._location = Path(path), find_source(path, model)
+        if not any(self._data):
+            self._data = last_data(self._location)
         self._stamps = self._location.stamps()
         self._start = _Start(self._location, options or {}, reinit)
         self._may_change_engine = requested_name(engine) == "auto" and is_installed("tensorflow")
@@ -240,6 +251,10 @@ class Session:
             )
             control, board = self.control, Path(tensorboard) if tensorboard else None
             stack.enter_context(control.running(first, last, target if writer else None, is_saved=started_here))
+            if writer:
+                stack.enter_context(answering_requests(target, control.snapshot))
+            for location in (self._location, target):
+                remember_data(location, self._data)
 
             def new_run() -> Run:
                 saver = Saver(self._live, writer, settings, control) if writer else None

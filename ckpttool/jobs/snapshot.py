@@ -8,6 +8,7 @@ from ckpttool.errors import InputError
 from ckpttool.progress import OnProgress, ProgressCounter
 from ckpttool.store import (
     AnyPath,
+    BusyError,
     Entry,
     EntryDraft,
     Location,
@@ -16,6 +17,8 @@ from ckpttool.store import (
     draft_copy,
     find_checkpoint,
     locked_transaction,
+    request_snapshot,
+    takes_requests,
 )
 from ckpttool.verification.checks import CheckResult, check_checkpoint
 from ckpttool.verification.entries import short_description
@@ -32,6 +35,9 @@ def snapshot(
 ) -> Entry:
     """Verify a model, and copy it into its history.
 
+    If ckpt is training the model, that run is asked to save after its current step and to copy the save, and this waits
+    for it. The run's own `Observer` cannot call this.
+
     Args:
         path: The model.
         model: The name of one of several models in a folder.
@@ -43,11 +49,20 @@ def snapshot(
 
     Raises:
         InputError: If the model is damaged, read-only or saved again meanwhile, or the label is not allowed.
-        WorkError: If writing the copy fails.
+        WorkError: If writing the copy fails, or the run holds its saves back because the model may be collapsing.
     """
     if label is not None:
         check_label(label)
     location = find_checkpoint(path, model, purpose="history")
+    try:
+        return _copy_files(location, label, on_progress)
+    except BusyError:
+        if not takes_requests(location):
+            raise
+    return request_snapshot(location, label) or _copy_files(location, label, on_progress)
+
+
+def _copy_files(location: Location, label: str | None, on_progress: OnProgress | None) -> Entry:
     with locked_transaction(location):
         if not (stamps := location.stamps()):
             raise InputError(f"{location.path}: the model's files are gone. `ckpt restore` brings them back.")

@@ -6,6 +6,7 @@ The rest of ckpt uses only the names below. Inside, each row imports only from t
     find.py           from a user's path to the `Location` of an existing checkpoint
     destinations.py   from a user's path to a `Location` to write
     renaming.py       a save under another name
+    snapshot_requests.py  asking the run that holds the lock for a snapshot
     writer.py         the `Writer`, which replaces a checkpoint and keeps the old one
     history.py        earlier states: listing them, resolving a reference, adding and dropping entries
     locations/        how a checkpoint's files are arranged, behind the `Location` interface
@@ -44,6 +45,7 @@ from ckpttool.store.runs.contents import Contents, QuickReader, read_contents
 from ckpttool.store.runs.records import best_by_lightning, best_by_trainer, latest_by_tensorflow, link_targets
 from ckpttool.store.runs.removal import begin_removal, delete_checkpoint, strip_checkpoint
 from ckpttool.store.runs.search import Run, RunCheckpoint, find_runs
+from ckpttool.store.snapshot_requests import answering_requests, request_snapshot, takes_requests
 from ckpttool.store.transaction.disk import require_space
 from ckpttool.store.transaction.entry_folders import StoredScore, TrainingProgress
 from ckpttool.store.transaction.manifest import fingerprint
@@ -73,6 +75,7 @@ __all__ = [
     "TrainingProgress",
     "Writer",
     "altered_keys",
+    "answering_requests",
     "begin_removal",
     "best_by_lightning",
     "best_by_trainer",
@@ -102,9 +105,11 @@ __all__ = [
     "read_consistently",
     "read_contents",
     "refuse_entry",
+    "request_snapshot",
     "require_space",
     "split_reference",
     "strip_checkpoint",
+    "takes_requests",
     "training_destination",
     "write_atomically",
     "write_folder",

@@ -71,6 +71,8 @@ def write_lock(location: Location, *, salvage: bool = False) -> Iterator[None]:
             stack.enter_context(locked(location.prefix))
             disk.require_writable(location.prefix.folder)
             recover(location.prefix, salvage=salvage)
+            if location.prefix.requests.exists():  # left by a run that was killed
+                disk.remove(location.prefix.requests)
         except OSError as error:
             raise _unwritable(location.path, error) from error
         yield

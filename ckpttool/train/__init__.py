@@ -10,10 +10,10 @@ From the outside in:
     live_model    the model in training, with its iteration, losses and batches
     trainer       one iteration: gradients and updates, on every replica
 
-Beside them are `batches` (the training data), `precision` (the type to compute in), `frozen_weights` (for saves),
-`preview` and `outputs` (a picture of the model's outputs, and whether they show a collapse), `observer` and
-`tensorboard` (reporting on a run), `pure_objective` (for compiling a phase), and `trial` (the short run that tests
-a device).
+Beside them are `batches` (the training data), `last_data` (that of a model's last run), `precision` (the type to
+compute in), `frozen_weights` (for saves), `preview` and `outputs` (a picture of the model's outputs, and whether they
+show a collapse), `observer` and `tensorboard` (reporting on a run), `pure_objective` (for compiling a phase), and
+`trial` (the short run that tests a device).
 
 Other threads follow and steer a run through `control`. It has the run's status, `loss_history` and `live_previews`,
 and the `requests` that wait for the end of a step.

@@ -95,7 +95,7 @@ class RunControl:
         self.save_requests: Requests[None, int] = Requests()
         self.snapshot_requests: Requests[str | None, Entry] = Requests()
         self.wants_stop = self._is_saving = False
-        self._lock = threading.Lock()
+        self._lock, self._collector = threading.Lock(), _WarningCollector(self)
         self._status = Status("starting", live.iteration, live.iteration)
         self._history = live.loss_history()
         self._placement: Placement | None = None
@@ -148,12 +148,12 @@ class RunControl:
 
         A run does not do this by itself, because Python stops printing the warnings of a logger that has a handler.
         """
-        logger, handler = logging.getLogger("ckpttool"), _WarningCollector(self)
-        logger.addHandler(handler)
+        logger = logging.getLogger("ckpttool")
+        logger.addHandler(self._collector)
         try:
             yield
         finally:
-            logger.removeHandler(handler)
+            logger.removeHandler(self._collector)
 
     # For the run
 

@@ -7,7 +7,7 @@ import pytest
 from rich.console import Console
 
 from ckpttool.cli import terminal
-from ckpttool.cli.views.inspection import Curve
+from ckpttool.cli.views.curve import Curve
 from tests.helpers import editing
 
 ADVICE = "  1. Nothing has changed yet, so run `ckpt repair my-model --apply` on well-known/long-paths."

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -50,6 +51,13 @@ try:
     results["failing observer"] = outcome.iteration
 except WorkError as error:
     results["failing observer"] = str(error)
+
+control = (session := small.session(path.with_name("steered"))).control
+asked = [control.snapshot(), control.previews.request()]
+if placement.cluster.rank:
+    asked[1].add_done_callback(lambda _: control.stop())
+iteration = session.train().iteration
+results["steered"] = [iteration, *(str(each.exception(0) or each.result().iteration) for each in asked)]
 print(json.dumps(results))
 """
 
@@ -78,7 +86,9 @@ def workers(*arguments):
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     """What the chief and the other worker report of JOBS."""
-    with workers("-c", JOBS, small.make(tmp_path_factory.mktemp("workers"))) as processes:
+    model = small.make(tmp_path_factory.mktemp("workers"))
+    shutil.copytree(model, model.with_name("steered"))
+    with workers("-c", JOBS, model) as processes:
         outputs, errors = zip(*(each.communicate(timeout=PATIENCE) for each in processes), strict=True)
         assert [each.returncode for each in processes] == [0, 0], "".join(errors)
     return list(map(json.loads, outputs))
@@ -98,6 +108,12 @@ def test_an_error_of_the_chief_after_a_save_stops_both_workers_cleanly(results):
     chief, other = results
     assert chief["failing observer"] == "The log is gone. Training stopped at iteration 3, which is saved."
     assert other["failing observer"] == 3
+
+
+def test_each_worker_draws_previews_and_can_stop_all_but_only_the_chief_saves(results):
+    chief, other = (each["steered"] for each in results)
+    assert chief == [2, "1", "1"]
+    assert other == [2, "Only the first worker saves the model. Ask that one.", "1"]
 
 
 def test_a_signal_to_any_worker_saves_once_and_stops_all(tmp_path):

@@ -117,6 +117,8 @@ def command(path: Path, no_shuffle: bool, dry_run: bool, as_json: bool, **choice
     """Continue training a model from exactly where it stopped.
 
     Without --steps or --until it trains up to the model's target_iter, or until Ctrl-C, which saves first.
+    In a terminal, the key s saves, b takes a snapshot, and q saves and stops. Without --src, --dst or --data, it takes
+    those of the model's last run on this machine.
 
     \b
     Examples:
@@ -133,7 +135,7 @@ def command(path: Path, no_shuffle: bool, dry_run: bool, as_json: bool, **choice
         _dry_run(session, path, as_json)
         return
     try:
-        with TrainingDisplay(session.engine) as display:
+        with TrainingDisplay(session.control, session.engine) as display:
             outcome = session.train(observer=display, **train_flags)
     except CollapseError as error:
         if as_json:
@@ -142,7 +144,7 @@ def command(path: Path, no_shuffle: bool, dry_run: bool, as_json: bool, **choice
     if as_json:
         print_json(asdict(outcome))
     else:
-        print_outcome(outcome, was_stopped=bool(display.signal))
+        print_outcome(outcome, was_stopped=display.was_stopped)
     warn_of_collapses(outcome)
     if display.signal:
         stop_now(display.signal)

@@ -18,6 +18,8 @@ from ckpttool.jobs.snapshot import snapshot
 def command(path: Path, model: str | None, label: str | None, as_json: bool) -> None:
     """Save a verified copy of a model in its history.
 
+    If ckpt is training the model, the run saves after its current step, and that save is copied.
+
     \b
     Example:
       ckpt snapshot workspace/model --label before-gan

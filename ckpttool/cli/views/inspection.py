@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from itertools import islice
 from typing import Any
 
 import numpy as np
 from rich.columns import Columns
-from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.console import Group, RenderableType
 from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
@@ -18,6 +18,7 @@ from ckpttool.arithmetic.pairing import full_key
 from ckpttool.arithmetic.statistics import statistics_of
 from ckpttool.checkpoint import Checkpoint, Part, Signature, TensorRole, distinct_bytes
 from ckpttool.cli.terminal import text
+from ckpttool.cli.views.curve import CURVE_STYLES, Curve
 from ckpttool.cli.views.findings import finding_document
 from ckpttool.cli.views.history import recent_entries
 from ckpttool.families.dfl.inference import Inference
@@ -26,18 +27,11 @@ from ckpttool.formats.registry import format_title
 from ckpttool.jobs.inspect import Inspection, ListedModel, inferred_options, optimizer_summary
 from ckpttool.jobs.selection import matching_tensors
 from ckpttool.models.graph import LayerSummary
-from ckpttool.tensor import Array, Tensor
+from ckpttool.tensor import Tensor
 from ckpttool.text import quantity, shortened, some_of
 
-_CURVE_STYLES = ("cyan", "magenta", "green")
 _VALUE_WIDTH = 24
 _SHOWN_VALUES, _SHOWN_NAMES = 30, 12
-
-_CURVE_LINES = 5
-_LABEL_WIDTH = 6
-# A Braille character is a grid of 4 x 2 dots. Its code is this one, plus a bit for each dot that is set.
-_BRAILLE = 0x2800
-_BRAILLE_DOTS = np.array([[0x01, 0x08], [0x02, 0x10], [0x04, 0x20], [0x40, 0x80]])
 
 
 def overview(inspection: Inspection) -> Group:
@@ -241,12 +235,12 @@ def _dtypes(part: Part) -> Text:
 
 
 def _losses(checkpoint: Checkpoint) -> Group:
-    names, columns = loss_names(checkpoint), checkpoint.loss_history.values.T[: len(_CURVE_STYLES)]
+    names, columns = loss_names(checkpoint), checkpoint.loss_history.values.T[: len(CURVE_STYLES)]
     table = Table(box=None, expand=True, pad_edge=False)
-    for name, values, style in zip(names, columns, _CURVE_STYLES, strict=False):
+    for name, values, style in zip(names, columns, CURVE_STYLES, strict=False):
         title = text("Loss" if name == "loss" else f"Loss {name}")
         table.add_column(Text.assemble(title, "  ", (f"{values[-1]:.4f}", style)), ratio=1)
-    table.add_row(*map(Curve, columns, _CURVE_STYLES))
+    table.add_row(*map(Curve, columns, CURVE_STYLES))
     return Group(table, Text(f"{'':8}over {len(checkpoint.loss_history):,} iterations", "dim"))
 
 
@@ -290,53 +284,3 @@ def _spaced(sections: Sequence[RenderableType]) -> Iterator[RenderableType]:
     """Yield the sections with a blank line between them."""
     for number, section in enumerate(sections):
         yield from ("", section) if number else (section,)
-
-
-@dataclass(frozen=True)
-class Curve:
-    """A line chart of `values` that fills the available width, drawn in Braille dots or else in ASCII."""
-
-    values: Array
-    style: str
-
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        columns = max(options.max_width - _LABEL_WIDTH - 2, 1)
-        dots_down, dots_across = (1, 1) if options.ascii_only else _BRAILLE_DOTS.shape
-        points = _resample(self.values, columns * dots_across)
-        if not np.isfinite(points).any():
-            yield Text("no finite values", "red")
-            return
-        cells = _plot(points, _CURVE_LINES * dots_down).reshape(_CURVE_LINES, dots_down, columns, dots_across)
-        codes = np.einsum("ldca,da->lc", cells, _BRAILLE_DOTS[:dots_down, :dots_across])
-        labels = {0: _label(np.nanmax(points)), _CURVE_LINES - 1: _label(np.nanmin(points))}
-        for number, line in enumerate(codes):
-            axis = f"{labels.get(number, ''):>{_LABEL_WIDTH}} {'|' if options.ascii_only else '│'}"
-            marks = "".join(" " if not code else "*" if options.ascii_only else chr(_BRAILLE + code) for code in line)
-            yield Text.assemble((axis, "dim"), (marks, self.style), no_wrap=True, overflow="crop")
-
-
-def _label(value: float) -> str:
-    """Format an axis label with as many digits as fit."""
-    labels = [f"{value:{form}}".replace("e-0", "e-").replace("e+0", "e+") for form in (".3g", ".2g", ".1e", ".0e")]
-    return next((label for label in labels if len(label) <= _LABEL_WIDTH), labels[-1])
-
-
-@np.errstate(invalid="ignore", over="ignore")
-def _resample(values: Array, count: int) -> Array:
-    """Return `count` points: interpolated if there are fewer values, or else the means of the finite values."""
-    if len(values) < count:
-        points = np.interp(np.linspace(0, len(values) - 1, count), np.arange(len(values)), values)
-    else:
-        finite, starts = np.isfinite(values), np.arange(count) * len(values) // count
-        points = np.add.reduceat(np.where(finite, values, 0), starts) / np.add.reduceat(finite, starts, dtype=np.int64)
-    return np.where(np.isfinite(points), points, np.nan)
-
-
-def _plot(points: Array, height: int) -> Array:
-    """Return a grid of 0 and 1 with a column for each point, in which each point is joined to the one before it."""
-    high, low = np.nanmax(points), np.nanmin(points)
-    rows = np.round((high - points) / (high - low or 1) * (height - 1))
-    previous = np.concatenate([rows[:1], rows[:-1]])
-    levels = np.arange(height)[:, None]
-    between = (levels > np.minimum(rows, previous)) & (levels < np.maximum(rows, previous))
-    return np.asarray(between | (levels == rows), np.int64)

@@ -2,27 +2,25 @@
 
 import math
 import time
-from collections import deque
 from collections.abc import Mapping
 from contextlib import ExitStack
-from datetime import timedelta
 
-from rich.live import Live
-from rich.progress_bar import ProgressBar
-from rich.table import Table
-
+from ckpttool.cli.live_view import LiveView
 from ckpttool.cli.signals import on_stop_signal
 from ckpttool.cli.terminal import err, notify, say, text
+from ckpttool.cli.views.dashboard import format_losses, format_pace
+from ckpttool.cli.views.history import describe_entry
 from ckpttool.engines.loading import TITLES
+from ckpttool.store import Entry
 from ckpttool.text import quantity
+from ckpttool.train.control import RunControl
 from ckpttool.train.observer import Observer, Outcome, SaveScore
 
 _LOG_SECONDS = 10
-_SPEED_WINDOW = 50
 
 
 def print_dry_run(outcome: Outcome) -> None:
-    say(f"Iteration {outcome.iteration:,}: {_format_losses(outcome.losses)}. Nothing was trained or saved.")
+    say(f"Iteration {outcome.iteration:,}: {format_losses(outcome.losses)}. Nothing was trained or saved.")
     if outcome.preview:
         say(f"Preview: {outcome.preview}")
 
@@ -53,74 +51,69 @@ def warn_of_collapses(outcome: Outcome) -> None:
 
 
 class TrainingDisplay(Observer, ExitStack):
-    """Shows a run's progress: a live line on a terminal, or a line every few seconds in a log.
+    """Shows a run's progress: in a `LiveView` on a terminal, or else as a line every few seconds.
 
     Once training has started, it also catches stop signals and ends the run after the current step, so that it can
     save. Use it as a context manager.
 
     Attributes:
         signal: The number of the first stop signal that arrived, if any.
+        was_stopped: Whether a signal, a key or another request ended the run.
     """
 
-    def __init__(self, engine: str) -> None:
+    def __init__(self, control: RunControl, engine: str) -> None:
         ExitStack.__init__(self)
-        self._engine = engine
+        self._control, self._engine, self._view = control, engine, LiveView(control)
         self.signal: int | None = None
-        self._live: Live | None = None
-        self._step_ends: deque[float] = deque(maxlen=_SPEED_WINDOW)
-        self._logged = -math.inf
+        self.was_stopped = False
+        self._snapshot: Entry | None = None
+        self._logged_at, self._logged_iteration = -math.inf, -1
 
     def started(self, iteration: int, last: int | None, device: str) -> None:
-        self._first, self._last = iteration, last
+        self._last = last
         self.enter_context(on_stop_signal(self._note_signal))
         goal = "until Ctrl-C" if last is None else f"to {last:,}"
         err.print(f"Training on {device} from iteration {iteration:,} {goal}, with {TITLES[self._engine]}.")
-        if err.is_terminal:
-            self._live = self.enter_context(Live(text("Preparing the first step", "dim"), console=err))
+        self.callback(self._print_last_step)
+        self.enter_context(self._control.collecting_warnings())
+        self.enter_context(self._view)
 
     def stepped(self, iteration: int, losses: Mapping[str, float]) -> None:
-        self._step_ends.append(now := time.monotonic())
-        line = f"iteration {iteration:,}  {_format_losses(losses)}{self._pace(iteration)}"
-        if self._live:
-            self._live.update(self._with_bar(line, iteration))
-        elif now - self._logged >= _LOG_SECONDS or iteration == self._last:
-            err.print(text(line), soft_wrap=True)
-            self._logged = now
+        if (now := time.monotonic()) - self._logged_at >= _LOG_SECONDS or iteration == self._last:
+            self._logged_at = now
+            if not self._view.is_visible:
+                self._print_step()
 
     def saved(self, iteration: int) -> None:
-        if iteration != self._last and not self.signal:
+        if iteration != self._last and not self.was_stopped:
             err.print(text(f"Saved at iteration {iteration:,}.", "dim"))
+        if (entry := self._control.status().snapshot) and entry != self._snapshot:
+            self._snapshot = entry
+            err.print(text(f"Kept as {describe_entry(entry)}."), soft_wrap=True)
 
     def scored(self, result: SaveScore) -> None:
-        metrics = f"  {_format_losses(result.metrics)}".rstrip()
+        metrics = f"  {format_losses(result.metrics)}".rstrip()
         line = f"Held-out score at iteration {result.iteration:,}: {result.score:#.4g}{metrics}"
         err.print(text(f"{line}  (best so far)", "green") if result.is_best else text(line), soft_wrap=True)
 
     def wants_stop(self) -> bool:
-        if self.signal:
+        self.was_stopped = self._control.wants_stop
+        if self.was_stopped:
             err.print(text("Saving, then stopping.", "yellow"))
-        return self.signal is not None
+        return self.was_stopped
 
     def _note_signal(self, number: int) -> None:
         self.signal = self.signal or number
+        self._control.stop()
 
-    def _pace(self, iteration: int) -> str:
-        """Return the speed and the time left. The first step does not count, because it includes one-time work."""
-        if len(self._step_ends) < 2:
-            return ""
-        seconds = (self._step_ends[-1] - self._step_ends[0]) / (len(self._step_ends) - 1)
-        speed = f"  {seconds:.2f} s/step" if seconds >= 1 else f"  {seconds * 1000:.0f} ms/step"
-        if self._last is None:
-            return speed
-        return f"{speed}  {timedelta(seconds=min(round(seconds * (self._last - iteration)), 10**9))} left"
+    def _print_step(self) -> None:
+        status = self._control.status()
+        line = "  ".join([f"iteration {status.iteration:,}", format_losses(status.losses), *format_pace(status)])
+        err.print(text(line), soft_wrap=True)
+        self._logged_iteration = status.iteration
 
-    def _with_bar(self, line: str, iteration: int) -> Table:
-        grid = Table.grid()
-        grid.add_row(text(line))
-        if self._last is not None:
-            grid.add_row(ProgressBar(self._last - self._first, iteration - self._first, width=60))
-        return grid
-
-
-def _format_losses(losses: Mapping[str, float]) -> str:
-    return "  ".join(f"{name} {value:.4f}" for name, value in losses.items())
+    def _print_last_step(self) -> None:
+        """Leave the last losses on a terminal's screen, from which the live view has gone."""
+        status = self._control.status()
+        if err.is_terminal and status.losses and status.iteration != self._logged_iteration:
+            self._print_step()

@@ -58,6 +58,11 @@ class Prefix:
         return self.sidecar / "keeping"
 
     @property
+    def requests(self) -> Path:
+        """The folder through which a training run is asked for snapshots."""
+        return self.sidecar / "requests"
+
+    @property
     def history(self) -> Path:
         return self.sidecar / "history"
 
