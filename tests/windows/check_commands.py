@@ -4,6 +4,7 @@ import _winapi
 import json
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import time
@@ -15,6 +16,9 @@ from ckpttool.formats.source import holding_files
 from ckpttool.store import find_checkpoint, open_writer
 from tests.helpers import stored
 from tests.history.models import deepfacelab_saves, deepfacelab_steps, iteration_in, version
+from tests.paths import REFERENCE, ROOT
+
+PYTORCH_FILE = ROOT / "tests/golden/v2/source.pt"
 
 # Wine 8 lacks this function, without which `shutil` copies the tests' models by hand.
 vars(_winapi).pop("CopyFile2", None)
@@ -46,6 +50,46 @@ def test_each_file_command(ckpt, model, tmp_path):
     ckpt("prune", model, "--apply")
     assert "first" in ckpt("log", model).out
     assert {name.replace("顔", "tiny"): content for name, content in stored(model).items()} == original
+
+
+def test_a_pytorch_run_is_converted_listed_and_pruned(ckpt, tmp_path):
+    source, single, folder = PYTORCH_FILE, tmp_path / "顔.safetensors", tmp_path / "run"
+    ckpt("convert", source, single)
+    folder.mkdir()
+    for step in (1, 2, 3):
+        ckpt("convert", single, folder / f"顔_{step}.pt")
+    ckpt("diff", source, folder / "顔_1.pt")
+    ckpt("prune", folder, "--run", "--keep-last", 2, "--strip-optimizers", "--apply")
+    listed = json.loads(ckpt("ls", folder, "--verify", "--json").out)["checkpoints"]
+    assert [bool(each["optimizer_bytes"]) for each in listed] == [False, True, True]
+    ckpt("prune", folder, "--run", "--keep-last", 1, "--apply")
+    assert [path.name for path in folder.glob("*.pt")] == ["顔_3.pt"]
+
+
+def test_a_hugging_face_folder_is_named_by_a_backslash_and_cast_in_place(ckpt, tmp_path):
+    folder = tmp_path / "out"
+    run("convert", PYTORCH_FILE, "out\\", "--part", "model", cwd=tmp_path)
+    (folder / "config.json").write_text('{"dtype": "float32"}')
+    ckpt("convert", folder, folder, "--dtype", "float16", "--force")
+    assert json.loads((folder / "config.json").read_text()) == {"dtype": "float16"}
+    ckpt("restore", folder, "s1")
+    assert json.loads((folder / "config.json").read_text()) == {"dtype": "float32"}
+    assert (folder / "model.safetensors").is_file()
+
+
+def test_keras_files_are_read_by_the_second_process(ckpt, tmp_path):
+    zipped = shutil.copy(REFERENCE / "keras/model.keras", tmp_path / "顔.keras")
+    ckpt("convert", zipped, tmp_path / "a.safetensors", "--no-optimizer")
+    ckpt("convert", REFERENCE / "keras/model.h5", tmp_path / "b.safetensors", "--no-optimizer")
+    ckpt("diff", tmp_path / "a.safetensors", tmp_path / "b.safetensors")
+    zipped.unlink()
+
+
+def test_a_model_is_grown_and_exported(ckpt, model, tmp_path):
+    ckpt("grow", model, "--set", "e_dims=6", "--output", tmp_path / "wider")
+    ckpt("export", tmp_path / "wider", tmp_path / "顔.dfm")
+    ckpt("verify", tmp_path / "顔.dfm")
+    assert json.loads(ckpt("inspect", tmp_path / "顔.dfm", "--json").out)["resolution"] == 64
 
 
 def test_a_pattern_for_tensors_is_not_matched_against_the_folder(model):
