@@ -86,6 +86,27 @@ def test_a_manifest_of_a_hugging_face_folder_stays_in_it(inner, tmp_path, name):
     assert (tmp_path / "victim").read_text() == "mine"
 
 
+@pytest.mark.parametrize("command", [("snapshot",), ("restore", "s1")])
+@pytest.mark.parametrize(
+    ("link", "suffix"),
+    [
+        ("staging", "/victim"),
+        ("staging/sub", "/sub/victim"),
+        ("staging/tiny_SAEHD_ckpt", "_ckpt/victim"),
+        ("staging", "/../damaged"),
+    ],
+)
+def test_a_commit_takes_nothing_through_a_link_among_its_staged_files(inner, tmp_path, link, suffix, command):
+    run("snapshot", inner)
+    (path := inner / "tiny_SAEHD_ckpt" / link).parent.mkdir(exist_ok=True)
+    path.symlink_to(tmp_path)
+    files = {suffix: {"size": 4, "head": 0, "digest": None}}
+    manifest = {"version": 3, "stem": "tiny_SAEHD", "files": files, "before": {}, "adds": {}, "drops": []}
+    (inner / "tiny_SAEHD_ckpt" / "commit.json").write_text(json.dumps(manifest))
+    run(command[0], inner, *command[1:])
+    assert {path.name for path in tmp_path.iterdir()} == {"a", "victim"}
+
+
 def test_a_tensorflow_pointer_looks_only_beside_itself(ckpt, tmp_path):
     files.tensorflow(tmp_path, {b"w": files.bundle_entry([1], b"x")}, data=b"x")
     (tmp_path / "run").mkdir()

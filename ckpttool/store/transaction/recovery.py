@@ -80,6 +80,8 @@ def recover(prefix: Prefix, *, salvage: bool = False) -> None:
     A save that another program has superseded is moved into the history instead. So is a damaged one with `salvage`.
     Without it, a damaged one raises a `DamageError`.
     """
+    for draft in (prefix.staging, prefix.entry_draft):
+        _remove_folder_links(draft)
     manifest = Manifest(prefix.stem)
     try:
         published = read_manifest(prefix)
@@ -95,6 +97,15 @@ def recover(prefix: Prefix, *, salvage: bool = False) -> None:
         if not salvage:
             raise
     return _move_to_history(prefix, manifest)
+
+
+def _remove_folder_links(path: Path) -> None:
+    """Remove the links to folders from a draft. ckpt makes none, and a commit would move files out of their targets."""
+    if path.is_dir() and disk.is_link(path):
+        disk.remove(path)
+    elif path.is_dir():
+        for child in sorted(path.iterdir()):
+            _remove_folder_links(child)
 
 
 @contextmanager
