@@ -122,7 +122,7 @@ def convert(
     in_place = not _real_files(origin).isdisjoint(_real_files(location))
 
     # A single file is simply overwritten, as by `cp`. A folder may hold weeks of training, so its model is kept.
-    with open_writer(location, overwrite=force, keep=in_place or location.path.is_dir()) as writer:
+    with open_writer(location, overwrite=force, keep=in_place or Path(target).is_dir()) as writer:
         if in_place:
             checkpoint = _read(origin, selection)  # taking the lock may have finished an interrupted save
         if metadata:

@@ -165,6 +165,15 @@ def test_force_replaces_the_model_and_leaves_other_files(ckpt, hub, out):
     assert files(out) == before
 
 
+def test_a_file_that_is_converted_over_a_folders_model_can_be_undone(ckpt, hub, out, tmp_path):
+    ckpt("convert", hub, out)
+    before = (out / "model.safetensors").read_bytes()
+    torch.save({"other": torch.ones(2)}, tmp_path / "other.pt")
+    ckpt("convert", tmp_path / "other.pt", f"{out}/", "--force")
+    ckpt("restore", out, "s1")
+    assert (out / "model.safetensors").read_bytes() == before
+
+
 def test_restoring_a_copy_of_just_the_weights_keeps_the_config(ckpt, hub):
     ckpt("convert", hub, hub / "model.safetensors", "--max-shard-size", "2KB", "--force")
     ckpt("restore", hub, "s1")
