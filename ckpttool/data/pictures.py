@@ -58,6 +58,13 @@ def open_pictures(path: Path, count: int | None, *, spread: bool) -> list[Pictur
     raise InputError(f"{path}: there is no picture to predict from. Give aligned faces, or square JPEGs or PNGs.")
 
 
+def picture_files(path: Path) -> list[Path]:
+    """Return every file that holds pictures of a folder, a pack or one picture file, whether it can be read or not."""
+    with read_errors(path):
+        loose = [path / name for name in picture_names(path)] if path.is_dir() else []
+        return [*loose, file] if (file := pack_in(path)).is_file() else loose
+
+
 def _list_pictures(path: Path) -> list[Path | Face]:
     with read_errors(path):
         if path.is_dir():

@@ -10,7 +10,7 @@ from ckpttool.families.registry import AnyFamily
 from ckpttool.formats.onnx.writer import declared_shape
 from ckpttool.formats.source import Sink, holding_files, read_errors
 from ckpttool.jobs.opening import find_source
-from ckpttool.jobs.saving import check_file_output
+from ckpttool.jobs.saving import check_output
 from ckpttool.models.recording import record_model
 from ckpttool.options import choice, validate
 from ckpttool.progress import OnProgress, ProgressCounter
@@ -74,7 +74,7 @@ def export(
         if output.suffix.lower() not in _ENDINGS or output.is_dir():
             raise InputError(f"{output}: an export is one file. Give a name that ends in .dfm or .onnx.")
     location = find_source(path, model)
-    check_file_output(output, location.path, force)
+    check_output(output, [location.path], force)
     file = record_model(read_undamaged(location, on_progress, reads_optimizers=False), location, family, dtype)
     if file.nbytes > limits.ONNX_BYTES:
         fits_in_half = dtype == "float32" and file.nbytes < 2 * limits.ONNX_BYTES

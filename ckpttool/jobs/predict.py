@@ -13,15 +13,16 @@ import numpy as np
 from ckpttool import limits
 from ckpttool.data.arrays import read_arrays
 from ckpttool.data.batches import Batch, FaceRecipe, MaskRecipe, sample_count
-from ckpttool.data.pictures import Picture, open_pictures
+from ckpttool.data.pictures import Picture, open_pictures, picture_files
 from ckpttool.engines import Value
 from ckpttool.engines.placement import Placement
 from ckpttool.errors import InputError
 from ckpttool.families.dfl.amp import Amp
 from ckpttool.families.family import Family, Inputs
 from ckpttool.families.registry import AnyFamily
-from ckpttool.formats.source import holding_files, read_errors
+from ckpttool.formats.source import holding_files, read_errors, real_path
 from ckpttool.jobs.running import OpenModel, find_models, on_device
+from ckpttool.jobs.saving import check_output
 from ckpttool.options import integer, number, validate
 from ckpttool.progress import OnProgress, ProgressCounter
 from ckpttool.store import AnyPath, refuse_entry, write_atomically, write_folder
@@ -82,7 +83,7 @@ def predict(
         family: The class of a model of your own, or its name as "MODULE:CLASS".
         limit: Use only the first so many samples. By default all, or for a sheet 16 at equal distances.
         morph: How far an AMP model moves the face from dst (0) to src (1).
-        force: Replace an existing file, or the files of the same names in a folder that is not empty.
+        force: Replace an existing file, or earlier outputs in a folder that is not empty. Never an input.
         engine: "tensorflow", "torch" or "auto", as in `Session`.
         device: "auto" (the first GPU, or else the CPU), "cpu", "gpu", or a numbered device such as "gpu:1".
         on_progress: Called with the samples done and the total, over all models.
@@ -101,7 +102,7 @@ def predict(
         raise InputError("Give either pictures (--faces) or arrays (--data).")
     found, target, source = find_models(paths, model), Path(output), Path(faces or data or "")
     _check_ending(target, len(found), is_arrays=bool(data))
-    _check_output(target, [source, *(location.path for _, location in found)], force)
+    _check_place(target, picture_files(source), [location.path for _, location in found], force)
 
     def run(placement: Placement) -> Prediction:
         models = [OpenModel.at(path, location, family) for path, location in found]
@@ -128,25 +129,23 @@ def _check_ending(output: Path, models: int, *, is_arrays: bool) -> None:
         raise InputError(f"{output}: only a sheet holds several models. Give one model, or --faces and a .png.")
 
 
-def _check_output(output: Path, sources: Sequence[Path], force: bool) -> None:
+def _check_place(output: Path, inputs: list[Path], models: list[Path], force: bool) -> None:
+    """Refuse an output that is a model or an input or, for a folder, that holds an input or what one links to."""
     refuse_entry(output)
-    is_folder = output.suffix.lower() not in (".png", ".npz")
-    with read_errors(output):
-        if not output.parent.is_dir():
-            raise InputError(f"{output}: there is no folder {output.parent}. Make it, or choose another destination.")
-        if not output.exists():
-            return
-        if output.is_dir() != is_folder:
-            raise InputError(f"{output}: a {'file' if is_folder else 'folder'} has this name. Choose another.")
-        _refuse_source(output, sources)
-        if not force and not (is_folder and not any(output.iterdir())):
-            raise InputError(f"{output}: already exists. Choose another destination, or replace it with --force.")
+    if is_folder := output.suffix.lower() not in (".png", ".npz"):
+        inputs = list({each.parent for file in inputs for each in (file, real_path(file))})
+    check_output(output, [*inputs, *models], force, is_folder=is_folder)
 
 
-def _refuse_source(output: Path, sources: Iterable[Path]) -> None:
-    with read_errors(output):
-        if output.exists() and any(Path(each).exists() and output.samefile(each) for each in sources):
-            raise InputError(f"{output}: this is an input, which predict never replaces. Choose another destination.")
+def _refuse_other_pictures(folder: Path, names: Iterable[str]) -> None:
+    """Refuse to replace a picture that is no earlier output. Facesets and frames share their numbered names."""
+    with read_errors(folder):
+        for name in names:
+            if (path := folder / f"{name}.png").exists() and not (folder / f"{name}_mask.png").exists():
+                raise InputError(
+                    f"{path}: this picture has no mask beside it, so it is not an earlier output, "
+                    "and predict never replaces it. Choose another folder."
+                )
 
 
 @dataclass(frozen=True)
@@ -162,13 +161,12 @@ class _Job:
     def write_pictures(self, models: list[OpenModel]) -> int:
         [opened] = models
         recipe, pictures = _recipe_of(opened), open_pictures(self.source, self.limit, spread=False)
-        _refuse_source(
-            self.output, {picture.file.source.path.parent for picture in pictures if not picture.file.member}
-        )
+        names = list(_output_names(pictures))
+        _refuse_other_pictures(self.output, names)
         outputs = self._outputs(opened, recipe, pictures, ProgressCounter(self.on_progress, len(pictures)))
 
         def files() -> Iterator[tuple[str, bytes]]:
-            for name, (picture, mask) in zip(_output_names(pictures), outputs, strict=True):
+            for name, (picture, mask) in zip(names, outputs, strict=True):
                 yield f"{name}.png", to_png(picture)
                 yield f"{name}_mask.png", to_png(mask)
 
@@ -182,7 +180,6 @@ class _Job:
                 f"{self.output}: a sheet has at most {limits.SHEET_ROWS:,} rows. Write to a folder instead."
             )
         pictures = open_pictures(self.source, self.limit or DEFAULT_ROWS, spread=self.limit is None)
-        _refuse_source(self.output, [picture.file.source.path for picture in pictures])
         largest = max(recipes, key=lambda recipe: recipe.resolution)
         columns, headings = [[picture.input_for(largest) for picture in pictures]], [["input"]]
         counter = ProgressCounter(self.on_progress, len(models) * len(pictures))

@@ -11,7 +11,7 @@ from ckpttool.formats.source import holding_files, read_errors
 from ckpttool.jobs.inspect import optimizer_summary
 from ckpttool.jobs.log import history
 from ckpttool.jobs.opening import find_source
-from ckpttool.jobs.saving import check_file_output
+from ckpttool.jobs.saving import check_output
 from ckpttool.progress import OnProgress
 from ckpttool.report.histograms import SHOWN_PARTS, weight_values
 from ckpttool.report.page import Subject, preview_strips, render
@@ -65,7 +65,7 @@ def write_report(
         WorkError: If the disk is full.
     """
     path, output = Path(path), Path(output)
-    _check_output(output, path, force)
+    _check_page(output, path, force)
     try:
         location = find_source(path, model, may_be_damaged=True)
     except DamageError as error:
@@ -101,14 +101,14 @@ def _subject(location: Location, previews: bool, on_progress: OnProgress | None)
     )
 
 
-def _check_output(output: Path, source: Path, force: bool) -> None:
+def _check_page(output: Path, source: Path, force: bool) -> None:
     """Refuse an output that could replace a checkpoint. No model's file ends in .html, but a renamed one may."""
     with read_errors(output):
         if output.suffix.lower() not in _ENDINGS or output.is_dir():
             raise InputError(f"{output}: the report is a web page. Give a file name that ends in .html.")
         if output.exists() and _is_checkpoint(output):
             raise InputError(f"{output}: this is a checkpoint, which a report never replaces. Choose another name.")
-    check_file_output(output, source, force)
+    check_output(output, [source], force)
 
 
 def _is_checkpoint(path: Path) -> bool:

@@ -1,6 +1,7 @@
 """Writing a checkpoint: `save_checkpoint`, and what the commands share for their output."""
 
 import logging
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -58,19 +59,19 @@ def open_output(
     return open_writer(destination(output, checkpoint, origin=origin), overwrite=force, keep=True)
 
 
-def check_file_output(output: Path, source: Path, force: bool) -> None:
-    """Refuse a place for a file that is not a checkpoint, such as a report, before the work of making the file."""
+def check_output(output: Path, sources: Iterable[Path], force: bool, *, is_folder: bool = False) -> None:
+    """Refuse a place for an output that is not a checkpoint, such as a report, before the work of making it."""
     with read_errors(output):
         if not output.parent.is_dir():
             raise InputError(f"{output}: there is no folder {output.parent}. Make it, or choose another destination.")
         if not output.exists():
             return
-        if source.exists() and output.samefile(source):
-            raise InputError(
-                f"{output}: this is a checkpoint that is read, and is never replaced. Choose another name."
-            )
-    if not force:
-        raise InputError(f"{output}: already exists. Choose another destination, or replace it with --force.")
+        if output.is_dir() != is_folder:
+            raise InputError(f"{output}: a {'file' if is_folder else 'folder'} has this name. Choose another.")
+        if any(source.exists() and output.samefile(source) for source in sources):
+            raise InputError(f"{output}: this is an input, which ckpt never replaces. Choose another destination.")
+        if not force and not (is_folder and not any(output.iterdir())):
+            raise InputError(f"{output}: already exists. Choose another destination, or replace it with --force.")
 
 
 def save(

@@ -181,7 +181,7 @@ def test_bad_sources_and_destinations(ckpt, model):
     assert "without a model's options" in refusal(ckpt, damage.file_of(model, "encoder"), "other.dfm")
     ckpt("convert", model, "m.safetensors")
     Path("m.safetensors").rename("renamed.onnx")
-    assert "is never replaced" in refusal(ckpt, "renamed.onnx", "renamed.onnx", "--force")
+    assert "never replaces" in refusal(ckpt, "renamed.onnx", "renamed.onnx", "--force")
 
 
 def test_an_own_family_exports_its_predict_with_the_inputs_that_it_uses(own):

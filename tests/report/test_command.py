@@ -121,7 +121,7 @@ def test_a_refusal_changes_nothing_and_no_model_is_replaced(ckpt, model, tmp_pat
         (model, "folder.html", "ends in .html"),
         (model, "weights.html", "is a checkpoint"),
         (model, "link.html", "is a checkpoint"),
-        ("damaged.html", "damaged.html", "is a checkpoint"),
+        ("damaged.html", "damaged.html", "is an input"),
         (model, "nowhere/page.html", "no folder"),
         ("nothing", "page.html", "no such file"),
     ):

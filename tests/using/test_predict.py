@@ -20,6 +20,7 @@ from ckpttool.train import sheet
 from tests import damage
 from tests.helpers import THOROUGH, TINY, on_engines, tree
 from tests.paths import FACES, FOLDERS, REFERENCE
+from tests.runs.folders import needs_links
 from tests.using import line
 
 FACE = FACES / "dst/00001_0.jpg"
@@ -175,6 +176,9 @@ def test_a_face_models_arrays_follow_the_morph():
         ("--faces src --output src --force", "never replaces"),
         ("--faces old.png --output . --force", "never replaces"),
         ("--faces . --output old.png --force", "never replaces"),
+        ("--faces . --output other.png --limit 1 --force", "never replaces"),
+        ("--faces packed/faceset.pak --output packed --force", "never replaces"),
+        ("--faces src --output frames --force", "not an earlier output"),
         ("--data test.npz --output test.npz --force", "never replaces"),
         ("--faces line --output out", "no picture"),
         ("--faces nowhere --output out", "nowhere"),
@@ -184,10 +188,20 @@ def test_a_face_models_arrays_follow_the_morph():
 )
 def test_refusals_change_nothing(ckpt, model, flags, words):
     line.make()
-    cv2.imwrite("old.png", read(FACE))
+    Path("frames").mkdir()
+    for name in ("old.png", "other.png", "frames/00001_0.png"):
+        cv2.imwrite(name, read(FACE))
+    shutil.copytree(FACES / "packed", "packed")
     before = tree(Path())
     assert words in ckpt("predict", "model", *flags.split(), code=2).err
     assert tree(Path()) == before
+
+
+@needs_links
+def test_what_the_pictures_link_to_is_not_replaced(ckpt, model):
+    Path("chosen").mkdir()
+    Path("chosen/a.jpg").symlink_to("../src/00000_0.jpg")
+    assert "never replaces" in ckpt("predict", model, "--faces", "chosen", "--output", "src", "--force", code=2).err
 
 
 def test_a_model_that_cannot_predict_is_refused(model, tmp_path):
@@ -213,7 +227,8 @@ def test_a_full_disk_leaves_no_part_of_a_folder_and_other_files_stay(model, monk
             raise OSError(errno.ENOSPC, "No space left on device")
         stream.write(data)
 
-    shutil.copy(FACE, "dst/00000_0.png")
+    for name in ("00000_0.png", "00000_0_mask.png"):
+        shutil.copy(FACE, Path("dst", name))
     before = tree(Path())
     monkeypatch.setattr(disk, "write", write)
     with pytest.raises(WorkError, match="Free some space"):
