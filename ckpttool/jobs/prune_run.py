@@ -16,6 +16,7 @@ from ckpttool.errors import CkptError, DamageCode, DamageError, InputError, Work
 from ckpttool.formats.hugging_face import TRAINER_STATE
 from ckpttool.formats.leras.file_names import split_stem
 from ckpttool.formats.pytorch import PYTORCH
+from ckpttool.formats.tensorflow import TENSORFLOW
 from ckpttool.jobs.ls import ListedCheckpoint, describe_run
 from ckpttool.jobs.prune import first_of_each_span
 from ckpttool.jobs.stripping import plan_stripping
@@ -162,8 +163,13 @@ def _only_run(folder: Path, runs: list[Run], model: str | None) -> Run:
 
 
 def _refuse_repeated_steps(run: Run, entries: list[ListedCheckpoint]) -> None:
-    """Refuse names that differ only in a number other than the step. That number may be a setting, and not a score."""
-    places = {each: (its.counters, its.version, each.iteration) for each in entries if (its := each.stored.numbering)}
+    """Refuse saves of the same step. The number that tells them apart may be a setting, or a member of an ensemble."""
+    places = {}
+    for each in entries:
+        if its := each.stored.numbering:
+            # TensorFlow's number always counts the saves, even if the stored step is never advanced.
+            is_counter = its.is_explicit or each.iteration is None or each.format == TENSORFLOW.name
+            places[each] = (its.counters if is_counter else (), its.version, each.iteration)
     counts = Counter(places.values())
     if names := [each.path.name for each, place in places.items() if counts[place] > 1]:
         raise InputError(
@@ -284,8 +290,8 @@ def _try_stripping(pruning: RunPruning, entry: ListedCheckpoint, *, apply: bool)
         if apply:
             strip_checkpoint(entry.stored, files, rewrites)
     except CkptError as error:
-        if isinstance(error, WorkError) and isinstance(error.__cause__, OSError):
-            raise
+        if apply and isinstance(error.__cause__, OSError):  # the disk is at fault, and not this checkpoint
+            raise WorkError(str(error)) from error
         pruning.keep(entry, "cannot be stripped", error.cause if isinstance(error, InputError) else str(error))
 
 

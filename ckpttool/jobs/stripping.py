@@ -1,5 +1,6 @@
 """Working out how a run's checkpoint can lose its optimizer state and nothing else, for `prune --run`."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +15,9 @@ from ckpttool.jobs.ls import ListedCheckpoint
 from ckpttool.nesting import Reference
 from ckpttool.store import Location
 from ckpttool.text import some_of
+
+# What PyTorch's optimizers call their copies of the weights. `ax` is ASGD's average, which is its result.
+_COPY_OF_WEIGHTS = re.compile(r"(?<![a-z])(ema|swa|ax|averaged?|shadow|slow|master|fp32)(?![a-z])", re.IGNORECASE)
 
 
 def plan_stripping(entry: ListedCheckpoint) -> tuple[list[Path], dict[Location, Checkpoint]]:
@@ -37,18 +41,29 @@ def plan_stripping(entry: ListedCheckpoint) -> tuple[list[Path], dict[Location, 
         if not optimizers:
             continue
         own = {part.path or location.path for part in optimizers}
+        has_own_files = own.isdisjoint(part.path or location.path for part in rest)
         # In a PyTorch file, plain values may stand beside the optimizer.
-        has_own_files = own.isdisjoint(part.path for part in rest) and (rest or checkpoint.nesting is None)
-        if has_own_files and location.format.write:
+        if has_own_files and (rest or checkpoint.nesting is None) and location.format.write:
             files += sorted(own)
         else:
             rewrites[location] = _only(rest, checkpoint)
             _require_lossless(location, rewrites[location])
-        if any(optimizer_summary(checkpoint, part).has_averages for part in optimizers):
-            raise InputError("its optimizer holds the moving averages of the weights")
+        for part in optimizers:
+            _require_no_weights(checkpoint, part)
         if any(path.is_symlink() or path not in entry.stamps for path in own):
             raise InputError("its optimizer's state is behind a link")
     return files, rewrites
+
+
+def _require_no_weights(checkpoint: Checkpoint, optimizer: Part) -> None:
+    """Refuse an optimizer that holds weights, or that only its name shows to be one, as with `optim_params`."""
+    roles = optimizer.roles
+    if roles and not any(role.slot or role.kind != "slot" for role in roles.values()):
+        raise InputError(f"{optimizer.name} is not laid out like an optimizer's state, and may be weights")
+    if optimizer_summary(checkpoint, optimizer).has_averages:
+        raise InputError("its optimizer holds the moving averages of the weights")
+    if copies := [key for key, role in roles.items() if _COPY_OF_WEIGHTS.search(role.slot or key)]:
+        raise InputError(f"its optimizer holds averaged or full-precision weights, such as {copies[0]}")
 
 
 def _only(parts: list[Part], checkpoint: Checkpoint) -> Checkpoint:

@@ -24,6 +24,7 @@ from tests.history.models import deepfacelab_saves, version
 
 FOLDER, FILE, INDEX = "model", "m.safetensors", "m.safetensors.index.json"
 HUB = "hub"
+STRIP = "prune . --run --keep-last 1 --strip-optimizers --apply"
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Case:
     """Creates the command's input files in the current folder."""
     faults: tuple[str, ...] = ("error",)
     """The faults to inject at each step. A thorough run injects all of `trial.FAULTS`."""
+    least_steps: int = 5
+    """With fewer steps that can fail, the faults must have missed the command."""
 
     @contextmanager
     def ready(self):
@@ -96,8 +99,12 @@ def with_page():
     Path("page.html").write_text("old")
 
 
-def with_faces():
+def face_model():
     init("saehd", FOLDER, options=TINY | {"resolution": 32}, seed=1)
+
+
+def with_faces():
+    face_model()
     draw_faceset(Path("faces"), count=2, size=32, seed=1)
 
 
@@ -125,6 +132,29 @@ def hugging_face():
 def cast_hugging_face():
     hugging_face()
     convert(HUB, HUB, to="safetensors", dtype="float16", force=True)
+
+
+def script_run():
+    """Make a run of two `.pt` files, each with an optimizer."""
+    import torch
+
+    for step in (1, 2):
+        slots = {"state": {0: {"momentum_buffer": torch.ones(2)}}, "param_groups": [{"lr": 0.1, "params": [0]}]}
+        torch.save({"model": {"w": torch.full([2], float(step))}, "optimizer": slots}, f"step_{step}.pt")
+
+
+def trainer_run():
+    """Make a run of two of a Trainer's folders."""
+    import torch
+
+    script_run()
+    for step in (1, 2):
+        (folder := Path(f"checkpoint-{step}")).mkdir()
+        saved = torch.load(file := Path(f"step_{step}.pt"))
+        torch.save(saved["model"], folder / "pytorch_model.bin")
+        torch.save(saved["optimizer"], folder / "optimizer.pt")
+        (folder / "trainer_state.json").write_text(f'{{"global_step": {step}}}')
+        file.unlink()
 
 
 def newest_damaged():
@@ -199,9 +229,12 @@ CASES = {
     "snapshot": Case(f"snapshot {FOLDER} --label x", FOLDER, A_FOLDER),
     "restore": Case(f"restore {FOLDER} s1", FOLDER, partial(saved, FOLDER, 1, 2), ()),
     "prune": Case(f"prune {FOLDER} --apply", FOLDER, newest_damaged),
+    "prune a run's file of its optimizer": Case(STRIP, "step_1.pt", script_run),
+    "prune a Trainer's folder of its optimizer": Case(STRIP, "checkpoint-1", trainer_run, (), least_steps=2),
     "watch": Case(watching, FOLDER),
     "repair": Case(f"repair {FOLDER} --apply", FOLDER, damaged, ()),
     "edit": Case(f"edit {FILE} --iteration 9 --rename b", FILE, A_FILE),
+    "grow": Case(f"grow {FOLDER} --set e_dims=6 --output {FILE}", FILE, face_model, ()),
     "average": Case(f"average {FILE} {FILE} --weights 1,3 --output {FILE} --force", FILE, A_FILE),
 }
 if THOROUGH:
@@ -210,6 +243,7 @@ if THOROUGH:
         "convert a file into shards": Case(f"convert {FILE} {FILE} --force --max-shard-size 12", FILE, A_FILE),
         "convert shards into a file": Case(f"convert {FILE} {FILE} --force", FILE, sharded),
         "resume-train": Case(f"resume-train {FILE} {' '.join(counter.FLAGS)} --steps 1", FILE, A_COUNTER),
+        "convert a .pt in place": Case("convert step_1.pt step_1.pt --force --dtype float16", "step_1.pt", script_run),
         "restore a Hugging Face folder": Case(f"restore {HUB} s1", HUB, cast_hugging_face),
         "edit a folder": Case(f"edit {FOLDER} --iteration 9", FOLDER, A_FOLDER),
     }

@@ -128,7 +128,7 @@ class Proof:
         last = next(reversed(self.new.files))
         if found.get(last) == self.new.files[last] != self.old.files.get(last):
             assert all(found.get(name) == data for name, data in self.new.files.items() if "/" not in name)
-        else:
+        elif found != self.new.files:  # a command may only remove a file
             for name, data in self.old.files.items():
                 assert "/" in name or found.get(name, b"gone") in (data, self.new.files.get(name))
 

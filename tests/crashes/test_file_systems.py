@@ -134,7 +134,10 @@ def test_reading_works_in_a_read_only_folder_with_an_interrupted_save(ckpt, here
     assert iteration_in(here.parent / "out.safetensors") == 2
 
 
-@pytest.mark.parametrize("name", [name for name in COMMAND_LINES if name != "prune"])
+ONLY_DELETE = ("prune", "prune a Trainer's folder of its optimizer")
+
+
+@pytest.mark.parametrize("name", [name for name in COMMAND_LINES if name not in ONLY_DELETE])
 def test_too_little_space_is_noticed_before_anything_is_written(ckpt, here, name):
     MODEL_CASES[name].prepare()
     old = tree(here)

@@ -55,7 +55,7 @@ class Trial:
                 break
             assert exit_code or failed == ["link"], "the command hid a failure"
             yield exit_code, root
-        assert number >= 5
+        assert number >= self.case.least_steps
 
     @contextmanager
     def _ready(self):

@@ -193,6 +193,15 @@ def test_one_that_ckpt_is_writing_stays(ckpt, tmp_path):
         assert pruned(ckpt, tmp_path)[first.name] == ["being written"]
 
 
+def test_the_lock_of_a_killed_command_protects_only_once(ckpt, tmp_path):
+    first, last = numbered(tmp_path, 1, 2)
+    weights(tmp_path / f"{first.name}_ckpt/staging/{first.name}")
+    (tmp_path / f"{first.name}_ckpt/lock").touch()
+    assert pruned(ckpt, tmp_path)[first.name] == ["being written"]
+    pruned(ckpt, tmp_path)
+    assert names_in(tmp_path) == {last.name}
+
+
 @pytest.fixture
 def while_verifying(monkeypatch):
     def arrange(change):

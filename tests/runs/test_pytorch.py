@@ -140,6 +140,12 @@ def test_a_step_that_starts_again_does_not_lose_the_last_epoch(ckpt, tmp_path):
     assert names_in(tmp_path) == {"epoch_1.pt", "epoch_3.pt"}
 
 
+def test_the_members_of_an_ensemble_are_no_run(ckpt, tmp_path):
+    before = tree(script_run(tmp_path, 9, 9, 9, name="model_{epoch}.pt"))
+    assert "of the same step" in ckpt("prune", tmp_path, "--run", "--keep-last", 1, "--apply", code=2).err
+    assert tree(tmp_path) == before
+
+
 def test_the_best_is_found_in_a_checkpoint_that_is_a_folder(ckpt, tmp_path):
     for path in list(lightning_run(tmp_path, 3, best=0).iterdir()):  # as Lightning saves with FSDP
         moved = path.rename(tmp_path / "meta.pt")
@@ -200,6 +206,10 @@ def test_a_stripped_file_loads_with_all_but_its_optimizer(ckpt, tmp_path):
         ({"recent": collections.deque([1], 5)}, "deque"),
         ({"mask": torch.eye(2).to_sparse()}, "mask"),
         ({"zipped": False}, "before PyTorch 1.6"),
+        ({"optim_params": {"pose": torch.ones(3)}}, "optim_params is not laid out like"),
+        ({"optimizer": {"state": {0: {"ax": torch.ones(3)}}, "param_groups": [{"lambd": 0, "t0": 0}]}}, "state.0.ax"),
+        ({"optimizer": {"state": {0: {"ema": torch.ones(3)}}, "param_groups": [{"lr": 1}]}}, "state.0.ema"),
+        ({"optimizer": {"state": {0: {"m": torch.ones(3)}}, "param_groups": [], "fp32": [torch.ones(3)]}}, "fp32.0"),
     ],
 )
 def test_a_file_that_would_lose_more_is_left(ckpt, tmp_path, extra, reason):

@@ -16,20 +16,25 @@ from ckpttool.formats.tensorflow.prefixes import STATE_FILE, without_prefix
 from ckpttool.store.locations.location import Location
 from ckpttool.store.runs.search import Run, RunCheckpoint
 from ckpttool.store.transaction import disk
-from ckpttool.store.writer import open_writer, write_atomically
+from ckpttool.store.writer import open_writer, write_atomically, write_lock
 
 # A folder takes this name before it is emptied. No trainer looks for a checkpoint in it, and neither does ckpt.
 _DELETING = ".ckpt-deleting"
 
 
 def begin_removal(run: Run) -> None:
-    """Refuse a read-only run, and finish deleting the folder at which an earlier command was interrupted."""
+    """Refuse a read-only run, and finish the deletion or the rewriting at which an earlier command was killed."""
     try:
         disk.require_writable(run.folder)
-    except OSError as error:
-        raise InputError(f"{run.folder}: cannot be changed ({error.strerror}). Check its permissions.") from error
-    with _removal_errors(run.folder / _DELETING):
         disk.remove(run.folder / _DELETING)
+    except OSError as error:
+        raise InputError(
+            f"{error.filename or run.folder}: cannot be written ({error.strerror}). Check its permissions."
+        ) from error
+    # A lock file that was left behind would protect its checkpoint, and the half-written copy of it, for ever.
+    for location in (location for each in run.checkpoints if each.is_locked for location in each.locations):
+        with suppress(InputError), write_lock(location):  # refused if a running command holds the lock
+            pass
 
 
 def delete_checkpoint(run: Run, checkpoint: RunCheckpoint) -> None:
@@ -71,6 +76,7 @@ def strip_checkpoint(checkpoint: RunCheckpoint, files: Sequence[Path], rewrites:
                     writer.save(content)
             for path in files:
                 disk.remove(path)
+                disk.sync_folder(path.parent)
         finally:
             for path, time in times.items():
                 disk.set_time(path, time)
