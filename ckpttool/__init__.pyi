@@ -42,5 +42,6 @@ from .jobs.watch import watch as watch
 from .options import Option as Option
 from .tensor import Tensor as Tensor
 from .train.observer import Observer as Observer
+from .web.server import PageServer as PageServer
 
 __version__: str

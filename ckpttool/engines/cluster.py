@@ -40,6 +40,11 @@ def engine_of_cluster() -> str | None:
     return "torch" if os.environ.get("WORLD_SIZE", "") not in ("", "1") else None
 
 
+def is_chief() -> bool:
+    """Return whether this process is the chief or the only worker, without loading an engine."""
+    return (torch_cluster if engine_of_cluster() == "torch" else tensorflow_cluster)().is_chief
+
+
 def tensorflow_cluster() -> Cluster:
     """Return the cluster in TF_CONFIG. Without one, this process is the only worker, and may not be torchrun's."""
     cluster = _from_tf_config()

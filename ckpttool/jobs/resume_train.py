@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from ckpttool.data.batches import Sampling
 from ckpttool.engines import TensorFlowOnlyError, is_installed, load_engine, use_engine
@@ -42,6 +42,10 @@ from ckpttool.train.rollback import CollapseError, RollbackLoop
 from ckpttool.train.run import Run
 from ckpttool.train.saver import DEFAULT_SAVE_EVERY, Saver, SaveSettings
 from ckpttool.verification.collapse import conditions_digest
+from ckpttool.web.subject import TrainedRun
+
+if TYPE_CHECKING:
+    from ckpttool.web.server import PageServer
 
 log = logging.getLogger(__name__)
 
@@ -193,6 +197,7 @@ class Session:
         tensorboard: AnyPath | None = None,
         observer: Observer | None = None,
         on_collapse: OnCollapse | None = None,
+        server: "PageServer | None" = None,
     ) -> Outcome:
         """Train the model, saving it at intervals and at the end.
 
@@ -216,6 +221,7 @@ class Session:
             on_collapse: What to do when a collapse lasts. "stop" restores the last good save and raises `WorkError`,
                 "rollback" restores it and trains again with other batches, and "continue" only keeps it in the
                 history. The default is "stop" for DeepFaceLab's families, and "continue" for your own.
+            server: Shows the run on its page, whose buttons can save, take a snapshot and stop.
 
         Returns:
             How far training got, and what was saved.
@@ -255,6 +261,8 @@ class Session:
                 stack.enter_context(answering_requests(target, control.snapshot))
             for location in (self._location, target):
                 remember_data(location, self._data)
+            if server:
+                server.show(TrainedRun(control, self._live.state, target.path))
 
             def new_run() -> Run:
                 saver = Saver(self._live, writer, settings, control) if writer else None

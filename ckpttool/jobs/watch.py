@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import CkptError, InputError, WorkError
@@ -22,9 +23,14 @@ from ckpttool.store import (
     require_space,
     write_lock,
 )
+from ckpttool.text import some_of
 from ckpttool.verification.checks import CheckResult, check_checkpoint
 from ckpttool.verification.collapse import conditions_digest, find_collapse, latest_rows, steps_up
 from ckpttool.verification.entries import harmful_findings, short_description
+
+if TYPE_CHECKING:
+    from ckpttool.jobs.watched_model import WatchedModel
+    from ckpttool.web.server import PageServer
 
 DEFAULT_KEEP = 5
 DEFAULT_INTERVAL = 2.0
@@ -50,12 +56,23 @@ class Sighting:
     failure: str | None = None
 
 
+def describe_harm(sighting: Sighting) -> str:
+    """Return the warning about a bad save, as a clause that begins in lower case."""
+    which = "the save" if sighting.iteration is None else f"the save of iteration {sighting.iteration:,}"
+    return f"{which} is bad: {some_of(sighting.harm)}. Stop the training, then run `ckpt restore` with last-good."
+
+
 class _SupersededError(Exception):
     """The trainer began its next save during the copy."""
 
 
 def watch(
-    path: AnyPath, *, model: str | None = None, keep: int = DEFAULT_KEEP, interval: float = DEFAULT_INTERVAL
+    path: AnyPath,
+    *,
+    model: str | None = None,
+    keep: int = DEFAULT_KEEP,
+    interval: float = DEFAULT_INTERVAL,
+    server: "PageServer | None" = None,
 ) -> Iterator[Sighting]:
     """Poll a model that another program is training, and take a snapshot of each finished, healthy save.
 
@@ -64,9 +81,11 @@ def watch(
         model: The name of one of several models in a folder.
         keep: How many of these snapshots to keep. Older ones are deleted.
         interval: The seconds between two polls.
+        server: Shows the saves on its page.
 
     Returns:
-        An endless iterator with one item for each save. Watching happens only while it is iterated.
+        An iterator with one item for each save. Watching happens only while it is iterated. It is endless, unless the
+        page stops it.
 
     Raises:
         InputError: If the path leads to no single model, its folder is read-only, or `keep` is less than 1.
@@ -74,7 +93,28 @@ def watch(
     watcher = Watcher(find_checkpoint(path, model, purpose="history"), keep)
     with suppress(BusyError), write_lock(watcher.location):
         pass  # refuses a read-only folder now, and not at each save
-    return watcher.sightings(interval)
+    if server is None:
+        return watcher.sightings(interval)
+    from ckpttool.jobs.watched_model import WatchedModel  # slow to import
+
+    watcher.page = WatchedModel(watcher.location)
+    server.show(watcher.page)
+    return _shown_sightings(watcher, watcher.page, interval)
+
+
+def _shown_sightings(watcher: "Watcher", page: "WatchedModel", interval: float) -> Iterator[Sighting]:
+    """Poll as `Watcher.sightings` does, and serve the page between two polls."""
+    try:
+        while not page.wants_stop:
+            if sighting := watcher.look():
+                harm = f"Warning: {describe_harm(sighting)}" if sighting.harm else None
+                page.warn(list(filter(None, (harm, sighting.failure))))
+                yield sighting
+                if sighting.entry:
+                    page.kept(sighting.entry)
+            page.serve_for(interval)
+    finally:
+        page.end()
 
 
 class Watcher:
@@ -84,6 +124,7 @@ class Watcher:
         if keep < 1:
             raise InputError(f"{location.path}: watching must keep at least one save.")
         self.location, self.keep = location, keep
+        self.page: WatchedModel | None = None  # is told of each save
         self._current: Stamps | None = None  # as of the last poll, and unchanged `_since` this time
         self._since = 0.0
         self._reported: Stamps | None = None  # of the last state that was handled
@@ -130,8 +171,11 @@ class Watcher:
             with locked_transaction(self.location):
                 sighting = self._snapshot(stamps)
         except WorkError as error:  # even without room for a copy, a bad save must be reported
-            sighting = _not_kept(check_checkpoint(self.location), f"No copy was kept. {error}")
+            checked = check_checkpoint(self.location)
             self._require_unchanged(stamps)
+            sighting = _not_kept(checked, f"No copy was kept. {error}")
+            if self.page:
+                self.page.saw(checked.checkpoint, None, stamps)
         self._finished = stamps
         return sighting
 
@@ -157,6 +201,8 @@ class Watcher:
         self._require_unchanged(stamps)
         checked = check_checkpoint(draft.location)  # the copy, so that the live files stay closed
         collapse = find_collapse(checked.checkpoint, self._observed_segments(checked.checkpoint))
+        if self.page:
+            self.page.saw(checked.checkpoint, collapse, stamps)
         if harmful_findings(checked):
             return _not_kept(checked)
         if collapse:

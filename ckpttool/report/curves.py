@@ -1,4 +1,4 @@
-"""Loss charts for the report, as SVG paths and axis ticks.
+"""Loss charts for the report and for the page of a run, as SVG paths and axis ticks.
 
 A history of any length is reduced to a fixed number of buckets. Each keeps its minimum, median and maximum, so a spike
 of a single iteration still shows.
@@ -24,8 +24,8 @@ GRID = 1000
 """The width and height of the square in which paths are drawn."""
 
 _BUCKETS = 500
-_MAX_CURVES = 8
-_MAX_ITERATION = 10**15  # beyond this, floats cannot tell consecutive iterations apart
+MAX_CURVES = 8
+MAX_ITERATION = 10**15  # beyond this, floats cannot tell consecutive iterations apart
 _RECENT_DIVISOR = 10  # the second chart shows the last tenth of the history
 _MIN_ROWS_FOR_RECENT = 1000
 
@@ -99,13 +99,14 @@ class Axis:
 class Buckets:
     """The minimum, median and maximum of the finite values in each bucket of rows, and a count of the others.
 
-    A bucket without finite values has NaN for all three.
+    A bucket without finite values has NaN for all three. `middles` are the buckets' places, from 0 to 1.
     """
 
     lows: Array
     medians: Array
     highs: Array
     non_finite: Array
+    middles: Array
 
 
 @dataclass(frozen=True)
@@ -157,51 +158,60 @@ class Curve:
 def loss_curves(checkpoint: Checkpoint) -> list[Curve]:
     """Return the charts for each column of a checkpoint's loss history."""
     history = checkpoint.loss_history
-    last = min(max(checkpoint.iteration or 0, len(history)), _MAX_ITERATION)
+    last = min(max(checkpoint.iteration or 0, len(history)), MAX_ITERATION)
     found = find_collapse(checkpoint)
     collapse = found.iteration + last - last_iteration(checkpoint) if found else None
 
     def chart(column: int, rows: int, ticks: int) -> Chart | None:
         buckets = buckets_of(history, column, rows)
-        return _chart(buckets, last - rows + 1, last, collapse, ticks)
+        return chart_of(buckets, last - rows + 1, last, collapse, ticks)
 
     return [
         Curve(
-            "loss" if name == "loss" else f"loss {name}" if name.isdigit() else f"{name} loss",
+            curve_title(name),
             float(history.values[-1, column]),
             chart(column, len(history), ticks=6),
             chart(column, len(history) // _RECENT_DIVISOR, ticks=4) if len(history) >= _MIN_ROWS_FOR_RECENT else None,
         )
-        for column, name in enumerate(loss_names(checkpoint)[:_MAX_CURVES])
+        for column, name in enumerate(loss_names(checkpoint)[:MAX_CURVES])
     ]
+
+
+def curve_title(name: str) -> str:
+    return "loss" if name == "loss" else f"loss {name}" if name.isdigit() else f"{name} loss"
 
 
 def buckets_of(history: Table, column: int, rows: int) -> Buckets:
     """Summarize the last `rows` rows of one column of the history."""
     count = min(rows, _BUCKETS)
-    levels, non_finite = np.full((3, count), np.nan), np.zeros(count, np.int64)
+    summaries = np.empty((count, 4))
     for number, (start, stop) in enumerate(pairwise(len(history) - rows + np.arange(count + 1) * rows // count)):
         values = history.values[start:stop, column]
         if history.widths is not None:
             values = values[history.widths[start:stop] > column]
-        finite = values[np.isfinite(values)].clip(-_MAX_VALUE, _MAX_VALUE)
-        non_finite[number] = values.size - finite.size
-        if finite.size:
-            levels[:, number] = finite.min(), np.median(finite), finite.max()
-    return Buckets(levels[0], levels[1], levels[2], non_finite)
+        summaries[number] = summarize(values)
+    lows, medians, highs, non_finite = summaries.T
+    return Buckets(lows, medians, highs, non_finite, (np.arange(count) + 0.5) / count)
 
 
-def _chart(buckets: Buckets, first: int, last: int, collapse: int | None, ticks: int) -> Chart | None:
+def summarize(values: Array) -> tuple[float, float, float, int]:
+    """Return what `Buckets` holds of one bucket's values."""
+    finite = values[np.isfinite(values)].clip(-_MAX_VALUE, _MAX_VALUE)
+    low, median, high = (finite.min(), np.median(finite), finite.max()) if finite.size else (np.nan,) * 3
+    return low, float(median), high, values.size - finite.size
+
+
+def chart_of(buckets: Buckets, first: int, last: int, collapse: int | None, ticks: int) -> Chart | None:
     """Lay out the buckets of iterations `first` to `last`, or return None if no value is finite."""
     if not (drawn := np.flatnonzero(np.isfinite(buckets.medians))).size:
         return None
     low, high = float(np.nanmin(buckets.lows)), float(np.nanmax(buckets.highs))
     y_axis, x_axis = Axis.around(low, high), Axis(first - 0.5, last + 0.5)
-    xs = (np.arange(len(buckets.medians)) + 0.5) * GRID / len(buckets.medians)
+    xs = buckets.middles * GRID
 
     def points(levels: Array, run: Array) -> str:
         ys = GRID * (1 - y_axis.fraction(levels[run]))
-        return " ".join(f"{x:.0f} {y:.0f}" for x, y in zip(xs[run], ys, strict=True))
+        return " ".join(f"{x:.0f} {y:.0f}" for x, y in zip(xs[run].tolist(), ys.tolist(), strict=True))
 
     # The paths break at buckets without finite values.
     runs = np.split(drawn, np.flatnonzero(np.diff(drawn) > 1) + 1)

@@ -91,7 +91,7 @@ def render(subject: Subject) -> str:
         "local": lambda text: without_folders(text, subject.path),
     }
     environment.globals |= {"GRID": curves.GRID, "BINS": histograms.BINS, "HEIGHT": histograms.HEIGHT}
-    style = (resources.files(__package__) / "templates" / "page.css").read_text("utf-8")
+    style = report_style()
     return environment.get_template("page.html").render(
         vars(subject),
         file_name=subject.path.name or subject.path.resolve().name,
@@ -104,6 +104,11 @@ def render(subject: Subject) -> str:
         UTC=UTC,
         version=ckpttool.__version__,
     )
+
+
+def report_style() -> str:
+    """Return the report's style sheet, on which the page of a run builds."""
+    return (resources.files(__package__) / "templates" / "page.css").read_text("utf-8")
 
 
 def _figure(number: float | None, digits: int = 3) -> str:

@@ -21,7 +21,7 @@ from ckpttool.train.loss_history import LossHistory, Mark
 from ckpttool.train.observer import SaveScore
 from ckpttool.train.requests import Requests
 
-State: TypeAlias = Literal["starting", "training", "saving", "stopping", "ended", "failed"]
+State: TypeAlias = Literal["starting", "training", "saving", "stopping", "ended", "failed", "watching"]
 
 _SPEED_STEPS = 50
 _MAX_WARNINGS = 20

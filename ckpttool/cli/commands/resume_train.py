@@ -22,6 +22,7 @@ from ckpttool.cli.command import (
     set_option,
     whole_number,
 )
+from ckpttool.cli.serving import announce, open_server, serve_option
 from ckpttool.cli.signals import die_on_stop_signal, stop_now
 from ckpttool.cli.terminal import err, print_json, spinner
 from ckpttool.cli.views.training import TrainingDisplay, print_dry_run, print_outcome, warn_of_collapses
@@ -111,9 +112,10 @@ def _parse_interval(_context: click.Context, _parameter: click.Parameter, given:
 @click.option(
     "--tensorboard", type=PATH, metavar="DIR", help="Log losses, learning rates and previews for TensorBoard."
 )
+@serve_option
 @click.option("--dry-run", is_flag=True, help="Show one batch's losses and write a preview, without training.")
 @json_option
-def command(path: Path, no_shuffle: bool, dry_run: bool, as_json: bool, **choices: Any) -> None:
+def command(path: Path, no_shuffle: bool, serve: str | None, dry_run: bool, as_json: bool, **choices: Any) -> None:
     """Continue training a model from exactly where it stopped.
 
     Without --steps or --until it trains up to the model's target_iter, or until Ctrl-C, which saves first.
@@ -126,6 +128,9 @@ def command(path: Path, no_shuffle: bool, dry_run: bool, as_json: bool, **choice
       ckpt resume-train model.safetensors --data batches.npz --steps 1000
     """
     train_flags = {name: choices.pop(name) for name in _TRAIN_FLAGS}
+    if dry_run and serve is not None:
+        raise click.UsageError("--dry-run trains nothing, so there is no run to serve. Leave out one of the two.")
+    server = open_server(serve)  # before the long load, which a port in use would waste
     with spinner("Loading the model and the data"):
         session = Session(path, shuffle=not no_shuffle, **choices)
     if session.workers > 1:
@@ -134,9 +139,10 @@ def command(path: Path, no_shuffle: bool, dry_run: bool, as_json: bool, **choice
     if dry_run:
         _dry_run(session, path, as_json)
         return
+    announce(server)
     try:
         with TrainingDisplay(session.control, session.engine) as display:
-            outcome = session.train(observer=display, **train_flags)
+            outcome = session.train(observer=display, server=server, **train_flags)
     except CollapseError as error:
         if as_json:
             print_json(asdict(error.outcome))

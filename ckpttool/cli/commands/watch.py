@@ -7,10 +7,10 @@ from typing import Any
 import click
 
 from ckpttool.cli.command import PATH, Command, model_option, whole_number
+from ckpttool.cli.serving import announce, open_server, serve_option
 from ckpttool.cli.terminal import err, notify, say
 from ckpttool.cli.views.history import describe_entry
-from ckpttool.jobs.watch import DEFAULT_INTERVAL, DEFAULT_KEEP, Sighting, watch
-from ckpttool.text import some_of
+from ckpttool.jobs.watch import DEFAULT_INTERVAL, DEFAULT_KEEP, Sighting, describe_harm, watch
 
 
 @click.command("watch", cls=Command)
@@ -27,17 +27,21 @@ from ckpttool.text import some_of
     show_default=True,
     help="How often to check for a new save.",
 )
-def command(path: Path, **choices: Any) -> None:
+@serve_option
+def command(path: Path, serve: str | None, **choices: Any) -> None:
     """Check and back up each save while DeepFaceLab trains, until Ctrl-C.
 
     Each finished, healthy save becomes a snapshot. A bad save triggers a warning, and never replaces a snapshot.
 
     \b
-    Example:
+    Examples:
       ckpt watch workspace/model --keep 10
+      ckpt watch workspace/model --serve 8080
     """
-    sightings = watch(path, **choices)
+    server = open_server(serve)
+    sightings = watch(path, server=server, **choices)
     notify("Watching", f"{path}. Stop with Ctrl-C.", "bold")
+    announce(server)
     for sighting in sightings:
         _print_sighting(sighting)
 
@@ -47,9 +51,7 @@ def _print_sighting(sighting: Sighting) -> None:
     if sighting.entry:
         say(f"{now}  Kept as {describe_entry(sighting.entry)}.")
     if sighting.harm:
-        which = "the save" if sighting.iteration is None else f"the save of iteration {sighting.iteration:,}"
-        advice = "Stop the training, then run `ckpt restore` with last-good."
-        notify("Warning", f"{now}  {which} is bad: {some_of(sighting.harm)}. {advice}", "bold red")
+        notify("Warning", f"{now}  {describe_harm(sighting)}", "bold red")
         err.bell()
     if sighting.failure:
         notify("Warning", f"{now}  {sighting.failure}", "yellow")
