@@ -28,6 +28,7 @@ BENCHMARKS = {
     "training": ("training",),
     "training_engines": ("training_engines",),
     "training_memory": ("training_memory",),
+    "page": ("page",),
     "precision": ("precision",),
     "growth": ("growth",),
     "snapshot_large": ("snapshot", 10),

@@ -99,6 +99,18 @@ def model(copy_of):
     return copy_of("saehd-liae-ud")
 
 
+@pytest.fixture(scope="module")
+def browser():
+    """Chromium. Where there is none, the test is skipped, unless CKPT_REQUIRE_BROWSER is set."""
+    from playwright.sync_api import sync_playwright
+
+    if (chromium := shutil.which(os.environ.get("CHROMIUM") or "chromium")) is None:
+        give_up = pytest.fail if os.environ.get("CKPT_REQUIRE_BROWSER") else pytest.skip
+        give_up("no browser: put chromium on PATH, or name it in the variable CHROMIUM")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
+
+
 @dataclass
 class Result:
     code: int

@@ -262,7 +262,7 @@ class Session:
             for location in (self._location, target):
                 remember_data(location, self._data)
             if server:
-                server.show(TrainedRun(control, self._live.state, target.path))
+                server.show(TrainedRun(control, self._live, target.path))
 
             def new_run() -> Run:
                 saver = Saver(self._live, writer, settings, control) if writer else None

@@ -175,7 +175,7 @@ class Watcher:
             self._require_unchanged(stamps)
             sighting = _not_kept(checked, f"No copy was kept. {error}")
             if self.page:
-                self.page.saw(checked.checkpoint, None, stamps)
+                self.page.saw(checked.checkpoint, stamps)
         self._finished = stamps
         return sighting
 
@@ -202,7 +202,7 @@ class Watcher:
         checked = check_checkpoint(draft.location)  # the copy, so that the live files stay closed
         collapse = find_collapse(checked.checkpoint, self._observed_segments(checked.checkpoint))
         if self.page:
-            self.page.saw(checked.checkpoint, collapse, stamps)
+            self.page.saw(checked.checkpoint, stamps, collapse)
         if harmful_findings(checked):
             return _not_kept(checked)
         if collapse:

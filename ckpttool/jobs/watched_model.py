@@ -3,7 +3,6 @@
 import math
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
@@ -39,8 +38,8 @@ from ckpttool.train.loss_history import LossHistory, Mark
 from ckpttool.train.outputs import stored_batch
 from ckpttool.train.preview import PREVIEW_SAMPLES, encode_preview
 from ckpttool.train.requests import Requests
-from ckpttool.verification.collapse import Collapse, conditions_digest
-from ckpttool.web.subject import Description, finished, no_saved_preview
+from ckpttool.verification.collapse import Collapse, conditions_digest, find_collapse
+from ckpttool.web.subject import Description, finished, headings_by_view, no_saved_preview
 
 T = TypeVar("T")
 _Key: TypeAlias = tuple[str, int, int | None]  # the view, the faces, and the iteration or None for the newest
@@ -65,7 +64,7 @@ class WatchedModel:
         iteration = location.read_summary().iteration
         self._status = Status("starting", iteration or 0, 0, saved_iteration=iteration)
         self._history = LossHistory((), 0, Table(), np.empty((0, 0)))
-        self._marks: deque[Mark] = deque(maxlen=_MAX_MARKS)
+        self._marks: list[Mark] = []
         self._newest: Entry | None = None
         self._is_drawable = False
         self._entries: dict[int, Entry] = {}
@@ -85,7 +84,7 @@ class WatchedModel:
         return self._history
 
     def marks(self) -> list[Mark]:
-        return sorted(set(self._marks))
+        return self._marks
 
     def preview(self, view: str, faces: int) -> Future[Picture]:
         picture, newest = self.last_preview(view, faces), self._newest
@@ -129,8 +128,11 @@ class WatchedModel:
 
     # For the thread that watches
 
-    def saw(self, save: Checkpoint, collapse: Collapse | None, stamps: Stamps) -> None:
-        """Show the state of a save, whether or not it is healthy, unless that is unreadable."""
+    def saw(self, save: Checkpoint, stamps: Stamps, collapse: Collapse | None = None) -> None:
+        """Show the state of a save, whether or not it is healthy, unless that is unreadable.
+
+        `collapse` is one that only the comparison with earlier saves has shown.
+        """
         if save.iteration is None:
             return
         before, iteration, names = self._status, save.iteration, tuple(loss_names(save))
@@ -141,8 +143,10 @@ class WatchedModel:
             speed = (iteration - before.iteration) / (saved_at - before.saved_at)
             if conditions_digest(save.options) != conditions_digest(self.description.options):
                 marks.append(Mark(before.iteration + 1, "change"))
-        marks += [Mark(iteration, "save"), *([Mark(collapse.iteration, "collapse")] if collapse else [])]
-        self._marks = deque(dict.fromkeys(marks), _MAX_MARKS)
+        if collapse := collapse or find_collapse(save):
+            marks.append(Mark(collapse.iteration, "collapse"))
+        marks.append(Mark(iteration, "save"))
+        self._marks = sorted(set(marks))[-_MAX_MARKS:]
         self._history = LossHistory(names, iteration, save.loss_history, np.empty((0, len(names))))
         self._is_drawable = family_of(save) is not None
         named = Description.of(save, self._location.path)
@@ -168,7 +172,7 @@ class WatchedModel:
             self._pictures = {}
             self._saved.add(self._draw((PLAIN_VIEW, 0, None)))
         except Exception as error:  # such as a missing engine, or too little memory. The backups must go on
-            self.description = replace(self.description, views=(), no_preview=f"There is no preview. {error}")
+            self.description = replace(self.description, views={}, no_preview=f"There is no preview. {error}")
 
     def serve_for(self, seconds: float) -> None:
         """Serve the page's requests for about this long, or until it asks to stop."""
@@ -222,7 +226,7 @@ class WatchedModel:
             if self._batch is None:
                 self._batch = stored_batch(opened.model, entry.location.read_state().previews)
                 face_sets = math.ceil(sample_count(self._batch) / PREVIEW_SAMPLES)
-                self.description = replace(self.description, views=tuple(views), face_sets=face_sets)
+                self.description = replace(self.description, views=headings_by_view(opened.model), face_sets=face_sets)
             if name not in views or not 0 <= faces < self.description.face_sets:
                 raise InputError("This model has no such preview.")
             batch = {key: array[faces * PREVIEW_SAMPLES :][:PREVIEW_SAMPLES] for key, array in self._batch.items()}

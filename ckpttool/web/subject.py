@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import InputError
-from ckpttool.families.family import PLAIN_VIEW
+from ckpttool.families.family import PLAIN_VIEW, Family
 from ckpttool.store import Entry
 from ckpttool.train.control import RunControl, Status
+from ckpttool.train.live_model import LiveModel
 from ckpttool.train.live_previews import MAX_FACES, Picture
 from ckpttool.train.loss_history import LossHistory, Mark
 
@@ -25,7 +26,8 @@ class Description:
         name: The model's name.
         family: Its family, if known.
         options: Its options, by name.
-        views: The names of its previews, the default first. Empty if there is no preview.
+        views: The headings of each preview's columns, by the preview's name, the default first.
+            Empty if there is no preview.
         face_sets: How many different sets of faces a preview can show.
         no_preview: Why there is no preview, if there is none.
         is_watched: Whether another program trains it, so that ckpt cannot save it.
@@ -34,7 +36,7 @@ class Description:
     name: str
     family: str | None
     options: Mapping[str, Any]
-    views: Sequence[str] = ()
+    views: Mapping[str, Sequence[str]] = field(default_factory=dict)
     face_sets: int = 1
     no_preview: str | None = None
     is_watched: bool = False
@@ -78,13 +80,13 @@ class Subject(Protocol):
 
 
 class TrainedRun:
-    """The `Subject` for the run of a `Session`, whose model is at `path` and has the `state`."""
+    """The `Subject` for the run of a `Session`, whose model is saved at `path`."""
 
-    def __init__(self, control: RunControl, state: Checkpoint, path: Path) -> None:
+    def __init__(self, control: RunControl, live: LiveModel, path: Path) -> None:
         self._live, self._saved = control.previews, control.saved_previews
-        views = self._live.views
+        views = headings_by_view(live.model)
         no_preview = None if views else "This family draws no preview."
-        self.description = Description.of(state, path, views=views, face_sets=MAX_FACES, no_preview=no_preview)
+        self.description = Description.of(live.state, path, views=views, face_sets=MAX_FACES, no_preview=no_preview)
         self._control = control
 
     def status(self) -> Status:
@@ -121,6 +123,10 @@ class TrainedRun:
 
     def stop(self) -> None:
         self._control.stop()
+
+
+def headings_by_view(model: Family) -> dict[str, Sequence[str]]:
+    return {name: view.headings for name, view in model.preview_views().items()}
 
 
 def no_saved_preview(iteration: int) -> InputError:

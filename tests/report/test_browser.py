@@ -1,11 +1,7 @@
 """The pages in Chromium. Skipped where there is none, unless CKPT_REQUIRE_BROWSER is set."""
 
-import os
-import shutil
-
 import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
 
 from tests.helpers import editing
 from tests.report.pages import HOSTILE, hostile_model
@@ -27,15 +23,6 @@ COLOURS = """() => {
     return [...document.querySelectorAll("body *")].filter(hasText).map(
         node => [behind(node), paint(getComputedStyle(node)[node instanceof SVGElement ? "fill" : "color"])]);
 }"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if (chromium := shutil.which(os.environ.get("CHROMIUM") or "chromium")) is None:
-        give_up = pytest.fail if os.environ.get("CKPT_REQUIRE_BROWSER") else pytest.skip
-        give_up("no browser: put chromium on PATH, or name it in the variable CHROMIUM")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ const TONES = ["first", "second", "third"];
 const MARKS = ["save", "change", "collapse"];
 const GRID = 1000; // the side of the square in which the server draws paths
 const SECOND = 1000;
+const SHEET = { top: 25, left: 12, gap: 4 }; // pixels around the squares of a labelled preview, as in train/sheet.py
 
 const $ = (id) => document.getElementById(id);
 const token = new URLSearchParams(location.search).get("token");
@@ -186,8 +187,9 @@ function showModel(answer) {
   );
   $("preview").classList.toggle("empty", Boolean(model.no_preview));
   if (model.no_preview) $("caption").textContent = model.no_preview;
-  fill($("views"), model.views, () =>
-    (model.views.length > 1 ? model.views : []).map((view) =>
+  const views = Object.keys(model.views);
+  fill($("views"), views, () =>
+    (views.length > 1 ? views : []).map((view) =>
       Object.assign(element("button", view), { onclick: () => choosePreview({ view, save: null }) }),
     ),
   );
@@ -252,11 +254,24 @@ async function showPicture(response, asked) {
   if (asked !== wanted) return;
   shown = { wanted, iteration: Number(response.headers.get("x-iteration")) };
   URL.revokeObjectURL(picture.src);
-  Object.assign(picture, { src: URL.createObjectURL(blob), hidden: false });
+  picture.src = URL.createObjectURL(blob);
   picture.classList.remove("stale");
   $("caption").textContent = `${asked.save === null ? "Iteration" : "Save of iteration"} ${count(shown.iteration)}`;
   enableControls();
 }
+
+// The headings that are drawn in a preview shrink with it, so they are cropped off and set as text.
+$("picture").onload = ({ target: picture }) => {
+  const { naturalWidth: width, naturalHeight: height } = picture;
+  const known = model.views[shown.wanted.view] ?? [];
+  const isLabelled = known.length && (height - SHEET.top) % ((width - SHEET.left) / known.length) === 0;
+  const { top, left, gap } = isLabelled ? SHEET : { top: 0, left: 0, gap: 0 };
+  const share = (pixels) => `${(100 * pixels) / (width - left - gap)}%`;
+  Object.assign(picture.style, { width: share(width), margin: [-top, 0, -gap, -left].map(share).join(" ") });
+  $("headings").replaceChildren(...(isLabelled ? known : []).map((heading) => element("span", heading)));
+  $("sheet").style.setProperty("--aspect", width / height);
+  $("sheet").hidden = false;
+};
 
 function choosePreview(changes) {
   wanted = { ...wanted, ...changes };
@@ -280,7 +295,7 @@ $("faces").onclick = () => {
   choosePreview({ faces: faces % model.face_sets, save: null });
 };
 $("earlier").oninput = ({ target }) => choosePreview({ view: "plain", faces: 0, save: model.saves[target.value] ?? null });
-$("picture").onclick = ({ target }) => target.classList.toggle("large");
+$("sheet").onclick = () => $("sheet").classList.toggle("large");
 
 // The curves
 
