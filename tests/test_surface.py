@@ -61,6 +61,7 @@ SPECIMENS = {
     "ListedCheckpoint": lambda model: ckpttool.list_checkpoints(model).checkpoints[0],
     "RunPruning": lambda model: ckpttool.prune_run(model, keep_last=1),
     "Sighting": lambda model: next(ckpttool.watch(model, interval=0.01)),
+    "PageServer": lambda _: closed(ckpttool.PageServer()),
     "Difference": lambda model: ckpttool.diff(model, model),
     "TensorDifference": lambda model: ckpttool.diff(model, model).tensors[0],
     "Distance": lambda model: ckpttool.diff(model, model).tensors[0].distance,
@@ -147,6 +148,11 @@ def quick_devices(monkeypatch):
     monkeypatch.setattr("ckpttool.train.trial._TIMED_SECONDS", 1e-9)
     monkeypatch.setattr("ckpttool.jobs.devices.find_cards", lambda: (Card("AMD", "Radeon"),))
     monkeypatch.setattr("ckpttool.jobs.devices.status_without_import", status_here)
+
+
+def closed(server):
+    server.close()
+    return server
 
 
 def without_state(folder):

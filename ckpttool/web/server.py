@@ -41,7 +41,7 @@ class PageServer:
         host, port = _parse(str(address))
         self.url: str | None = None
         self._thread: ServerThread | None = None
-        self._routes = Routes(token := secrets.token_urlsafe(24))
+        self._routes = Routes(token := secrets.token_hex(16))  # terminals leave a final dash out of a link
         if is_chief():
             listener = _listen(host, port)
             self.url = f"http://{_authority(listener)}/?token={token}"

@@ -136,7 +136,7 @@ function showStatus() {
   showNotices(isOver);
   enableControls();
   if (!run || !model) return;
-  document.title = `${isLive() ? count(run.iteration) : label} · ${model.name}`;
+  document.title = [isLive() ? !document.hidden && count(run.iteration) : label, model.name].filter(Boolean).join(" · ");
   const about = [model.family, run.device].filter(Boolean).join(" · ");
   fill($("about"), about, () => [about]);
   const speed = isLive() && run.steps_per_second;
@@ -403,4 +403,5 @@ function newCurve(number) {
 }
 
 for (const button of $("ranges").children) button.onclick = () => chooseRange(button.value ? { rows: button.value } : {});
+document.addEventListener("visibilitychange", () => run && showStatus()); // a hidden tab's iteration would go stale
 refreshStatus();
