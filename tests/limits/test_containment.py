@@ -107,6 +107,23 @@ def test_a_commit_takes_nothing_through_a_link_among_its_staged_files(inner, tmp
     assert {path.name for path in tmp_path.iterdir()} == {"a", "victim"}
 
 
+def test_a_link_in_the_sidecar_leaves_the_permissions_of_its_target(inner, tmp_path):
+    mode = (tmp_path / "victim").stat().st_mode
+    (inner / "tiny_SAEHD_ckpt").mkdir()
+    (inner / "tiny_SAEHD_ckpt/displaced-1").symlink_to(tmp_path / "victim")
+    assert run("snapshot", inner)[0] == 0
+    assert (tmp_path / "victim").stat().st_mode == mode
+
+
+def test_a_sidecar_may_be_a_link_but_nothing_of_another_folder_is_deleted(inner, tmp_path):
+    (tmp_path / "project").mkdir()
+    (inner / "tiny_SAEHD_ckpt").symlink_to(tmp_path / "project")
+    assert run("snapshot", inner)[0] == 0
+    (tmp_path / "project/staging").mkdir()
+    assert "would delete" in run("snapshot", inner)[2]
+    assert (tmp_path / "project/staging").is_dir()
+
+
 def test_a_tensorflow_pointer_looks_only_beside_itself(ckpt, tmp_path):
     files.tensorflow(tmp_path, {b"w": files.bundle_entry([1], b"x")}, data=b"x")
     (tmp_path / "run").mkdir()

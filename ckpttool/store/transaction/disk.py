@@ -94,7 +94,8 @@ def remove_displaced(folder: Path) -> None:
     """Delete the files that were moved aside, where possible. Some disks keep a name until the file is closed."""
     for path in folder.glob(f"{_DISPLACED}*"):
         with suppress(OSError):
-            path.chmod(stat.S_IWRITE)
+            if not path.is_symlink():  # chmod would change its target
+                path.chmod(stat.S_IWRITE)
         with suppress(OSError):
             path.unlink()
 

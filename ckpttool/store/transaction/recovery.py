@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ckpttool.errors import CkptError, DamageCode, DamageError, InputError, WorkError
+from ckpttool.formats.source import real_path
 from ckpttool.store.transaction import commit, disk, entry_folders
 from ckpttool.store.transaction.entry_folders import EntryRecord, write_record
 from ckpttool.store.transaction.manifest import (
@@ -17,7 +18,7 @@ from ckpttool.store.transaction.manifest import (
     is_published,
     read_manifest,
 )
-from ckpttool.store.transaction.prefix import Prefix
+from ckpttool.store.transaction.prefix import SIDECAR, Prefix
 from ckpttool.store.transaction.staging import copy_of, write_durably
 
 # filelock itself falls back to a marker file only on ENOSYS.
@@ -35,6 +36,7 @@ class BusyError(InputError):
 @contextmanager
 def locked(prefix: Prefix) -> Iterator[None]:
     """Hold the checkpoint's lock. Afterwards, remove the lock file and any folder that was made for it and is empty."""
+    _refuse_foreign_sidecar(prefix)
     with ExitStack() as cleanup:
         for folder in reversed(prefix.sidecar.parents):
             if not folder.is_dir():
@@ -45,6 +47,16 @@ def locked(prefix: Prefix) -> Iterator[None]:
         path = _acquire(prefix, cleanup)
         cleanup.callback(_unlink, path)  # while still locked: filelock makes a process that opened it retry
         yield
+
+
+def _refuse_foreign_sidecar(prefix: Prefix) -> None:
+    """Refuse a sidecar that links to an ordinary folder, in which a writer would take things for its own drafts."""
+    drafts = [draft for draft in (prefix.staging, prefix.entry_draft) if draft.exists()]
+    if drafts and disk.is_link(prefix.sidecar) and not (real := real_path(prefix.sidecar)).name.endswith(SIDECAR):
+        raise InputError(
+            f"{prefix.sidecar}: this is a link to {real}, whose {drafts[0].name} ckpt would delete. "
+            f"Remove the link or, if that folder is ckpt's, give it a name that ends in {SIDECAR}."
+        )
 
 
 def _acquire(prefix: Prefix, cleanup: ExitStack) -> Path:
