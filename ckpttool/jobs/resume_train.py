@@ -331,7 +331,9 @@ class Session:
 
     def _reload(self, save: Location | None, seed: int) -> None:
         """Load the model again for a rollback: from `save`, or else as it was when this run began."""
+        preview_batch = self._live.preview_batch
         self._live = self._load(self._start if save is None else _Start(save), seed)
+        self._live.preview_batch = preview_batch  # the new seed would pick other faces than the earlier saves show
 
     def _collapse_policy(self, on_collapse: OnCollapse | None) -> OnCollapse:
         """Check the caller's choice, or return the family's default."""

@@ -75,9 +75,10 @@ def answering_requests(location: Location, take_snapshot: Callable[[str | None],
 
     def look() -> None:
         for ask in folder.glob("*.ask"):
-            label = _read(ask).get("label")
-            disk.remove(ask)
-            pending[ask.with_suffix(".answer")] = take_snapshot(label if isinstance(label, str) else None)
+            label = _read(ask).get("label", False)
+            if isinstance(label, str | None):  # otherwise try again: a virus scanner may have the file open
+                disk.remove(ask)
+                pending[ask.with_suffix(".answer")] = take_snapshot(label)
         for answer in [path for path, request in pending.items() if request.done()]:
             error = pending[answer].exception()
             reply = {"error": str(error)} if error else {"id": pending[answer].result().id}

@@ -23,7 +23,7 @@ from ckpttool.train.frozen_weights import FrozenModel, freeze_weights
 from ckpttool.train.loss_history import LossHistory
 from ckpttool.train.monitor import LossMonitor
 from ckpttool.train.precision import SCALES_KEY, Precision, dtype_for
-from ckpttool.train.preview import Preview, Previewer
+from ckpttool.train.preview import Preview, Previewer, preview_samples
 from ckpttool.train.trainer import Setup, Trainer
 
 
@@ -99,8 +99,13 @@ class LiveModel:
         return Trainer(self.model, setup, scales if isinstance(scales, dict) else None)
 
     @cached_property
+    def preview_batch(self) -> Batch:
+        """The samples of every save's preview."""
+        return preview_samples(self.source.batch(0))
+
+    @cached_property
     def previewer(self) -> Previewer:
-        return Previewer(self.placement.engine, self.model, self.source.batch(0))
+        return Previewer(self.placement.engine, self.model, self.preview_batch)
 
     def evaluate(self) -> dict[str, float]:
         """Return the losses of the next batch, without changing the model."""

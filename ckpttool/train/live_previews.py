@@ -12,7 +12,7 @@ from ckpttool.families.family import PLAIN_VIEW, Family
 from ckpttool.store import Location, list_entries
 from ckpttool.train.inference import run_model
 from ckpttool.train.live_model import LiveModel
-from ckpttool.train.preview import PREVIEW_SAMPLES, encode_preview
+from ckpttool.train.preview import encode_preview, preview_samples
 from ckpttool.train.requests import Requests
 
 MAX_FACES = 1_000_000
@@ -97,8 +97,8 @@ class LivePreviews:
 
     def _draw(self, live: LiveModel, name: str, faces: int) -> bytes:
         if faces and (self._batch is None or self._batch[0] != faces):
-            self._batch = faces, {key: array[:PREVIEW_SAMPLES] for key, array in live.source.batch(faces).items()}
-        batch = self._batch[1] if faces and self._batch else live.previewer.batch
+            self._batch = faces, preview_samples(live.source.batch(faces))
+        batch = self._batch[1] if faces and self._batch else live.preview_batch
         view = live.model.preview_views()[name]
         return encode_preview(run_model(live.model, live.placement, view.draw, batch), view.headings)
 

@@ -34,18 +34,14 @@ class Preview:
 
 
 class Previewer:
-    """Draws previews of a model. It always uses the first samples of one batch, so that previews can be compared.
-
-    Attributes:
-        batch: Those samples.
-    """
+    """Draws previews of a model. It always uses the first samples of one batch, so that previews can be compared."""
 
     def __init__(self, engine: Engine, model: Family, batch: Mapping[str, Array]) -> None:
         self._engine, self._model, self._preview = engine, model, engine.compile(self._preview_with)
         self._weights = list(
             {weight: None for each in model.networks.values() for weight in each.weights_by_key.values()}
         )
-        self.batch = {name: array[:PREVIEW_SAMPLES] for name, array in batch.items()}
+        self._batch = preview_samples(batch)
 
     def draw(self, weights: FrozenWeights, state: Checkpoint) -> Preview:
         """Draw the preview on the current device from the networks' `weights`, while training continues.
@@ -53,7 +49,7 @@ class Previewer:
         `state` supplies the loss history, which tells a collapsed model from one that has only begun to learn.
         """
         with user_family_errors(type(self._model)):
-            picture = self._preview([weights[weight] for weight in self._weights], self.batch)
+            picture = self._preview([weights[weight] for weight in self._weights], self._batch)
         if picture is None:
             return Preview()
         sheet = self._engine.to_array(picture)
@@ -69,6 +65,11 @@ class Previewer:
             return None
         risen, matured = partial(has_risen, state), partial(has_matured, state)
         return previews.symptom_in(sheet, self._model, has_risen=risen, has_matured=matured)
+
+
+def preview_samples(batch: Mapping[str, Array]) -> dict[str, Array]:
+    """Return the first samples of a batch, as many as a preview shows."""
+    return {name: array[:PREVIEW_SAMPLES] for name, array in batch.items()}
 
 
 def encode_preview(sheet: Array, headings: Sequence[str]) -> bytes:

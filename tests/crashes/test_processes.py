@@ -44,11 +44,12 @@ def test_training_survives_kill_9_and_keeps_a_second_writer_out(ckpt, here):
     rng, steps = random.Random(0), 0
     for _ in range(KILLS):
         with training():
-            assert "another ckpt command" in ckpt("snapshot", FOLDER, code=2).err
+            assert "another ckpt command" in ckpt("edit", FOLDER, "--seed", 1, code=2).err
+            ckpt("snapshot", FOLDER)  # which the run takes
             time.sleep(rng.uniform(0, 1))
         assert steps < (steps := counter.steps_in(FOLDER))
         ckpt("verify", FOLDER)
         assert all(counter.steps_in(entry.path) == entry.iteration - 1 for entry in history(FOLDER))
     ckpt("restore", FOLDER, "s1")
     assert [counter.steps_in(path) for path in (FOLDER, history(FOLDER)[0].path)] == [0, steps]
-    assert not LEFTOVERS & {path.name for path in here.rglob("*")}
+    assert not {*LEFTOVERS, "requests"} & {path.name for path in here.rglob("*")}

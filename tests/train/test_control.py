@@ -104,7 +104,7 @@ def test_a_failed_save_fails_its_request_and_the_run(tmp_path, monkeypatch):
 def test_a_collapse_holds_a_save_back_and_the_control_outlives_the_rollback(tmp_path, monkeypatch):
     monkeypatch.setattr(scripted.Scripted, "pushes", pushes := {60: 2})
     session = scripted.session(scripted.make(tmp_path))
-    control = session.control
+    control, samples = session.control, session._live.preview_batch
     script = Script({40: control.save, 65: control.snapshot, 70: pushes.clear, 180: control.save, 190: control.stop})
     with control.collecting_warnings():
         session.train(on_collapse="rollback", observer=script, background=False)
@@ -114,6 +114,7 @@ def test_a_collapse_holds_a_save_back_and_the_control_outlives_the_rollback(tmp_
     assert "Going back to iteration 40" in control.status().warnings[-1]
     assert control.history().rows(1, 190)[:, 0].max() < 1.3
     assert control.previews.views == ()
+    assert session._live.preview_batch is samples
 
 
 def test_the_history_is_whole_at_every_step_and_marks_changes(tmp_path):

@@ -15,7 +15,7 @@ from ckpttool.families.dfl.face_swap import (
 )
 from ckpttool.families.dfl.saehd import Df, SaehdOptions
 from ckpttool.families.dfl.upgrade import has_key
-from ckpttool.families.family import Inputs, Objective, OnnxInterface
+from ckpttool.families.family import Inputs, Objective, OnnxInterface, PreviewView
 from ckpttool.nn import Randomness
 from ckpttool.nn.ops import gaussian_blur
 
@@ -42,6 +42,10 @@ class Quick96(FaceSwapFamily):
 
     def reconstruct(self, inputs: Inputs, random: Randomness) -> Sequence[tuple[Value, Value]]:
         return self.generator.reconstruct(self.generator.codes(inputs["warped_src"], inputs["warped_dst"]))
+
+    def preview_views(self) -> dict[str, PreviewView]:
+        """Leave out the warped view, as the batch that a preview shows may be one without the warp."""
+        return {name: view for name, view in super().preview_views().items() if name != "warped"}
 
     def onnx_interface(self) -> OnnxInterface:
         return self._dfm_interface(self.generator.options.archi)
