@@ -11,7 +11,7 @@ from ckpttool.errors import InputError
 from ckpttool.formats.leras import LERAS
 from ckpttool.formats.leras.weights import needs_widening
 from ckpttool.formats.pytorch import PYTORCH
-from ckpttool.formats.safetensors import dropped_names
+from ckpttool.formats.safetensors import dropped_names, with_dropped_restored
 from ckpttool.formats.safetensors.document import is_only_tensors
 from ckpttool.formats.source import read_errors
 from ckpttool.progress import OnProgress, ProgressCounter
@@ -104,6 +104,8 @@ def adapt_to_format(checkpoint: Checkpoint, location: Location, keep_previews: b
         log.warning("Left out, as ckpt cannot convert them: %s.", describe_omitted(checkpoint))
     if checkpoint.is_lone_part:  # a Trainer's losses would be stored as a tensor, which `load_state_dict` refuses
         checkpoint = replace(checkpoint, loss_history=Table())
+    if location.format is PYTORCH:
+        checkpoint = with_dropped_restored(checkpoint)
     if location.format is not LERAS:
         if checkpoint.previews is None or keep_previews:
             return checkpoint

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 
 from ckpttool.checkpoint import Checkpoint, Omitted, Part
 from ckpttool.errors import InputError
+from ckpttool.formats.safetensors import with_dropped_restored
 from ckpttool.nesting import ORDERED_DICT, Instance, bare
 from ckpttool.tensor import Tensor
 from ckpttool.text import some_of
@@ -51,9 +52,11 @@ class Selection:
         Raises:
             InputError: A part or a glob matches nothing, nothing is left, or the renaming is invalid.
         """
+        if goes_by_key := self.include or self.exclude or self.renames:
+            checkpoint = with_dropped_restored(checkpoint)
         parts = self._chosen_parts(checkpoint)
         chosen = replace(checkpoint.with_parts(parts), omitted=self._chosen_omitted(checkpoint))
-        if self.include or self.exclude or self.renames:
+        if goes_by_key:
             keys = self._renamed(self._chosen_keys(parts))
             chosen = chosen.with_keys(lambda part, key: keys[part.name].get(key))
         if self.renames:

@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from ckpttool import Checkpoint, DamageError, Part, Tensor, convert, open_checkpoint, save_checkpoint
+from ckpttool import Checkpoint, DamageError, InputError, Part, Tensor, convert, open_checkpoint, save_checkpoint
 from ckpttool.nesting import ORDERED_DICT, Instance, Reference
 from tests.helpers import exact
 
@@ -64,10 +64,28 @@ def test_the_version_rises_only_where_the_first_release_would_miss_something(pat
     assert (document_of(path)["version"], document_of(path)["ties"]) == (2, [["net/a", "net/b"]])
 
 
-def test_a_file_from_save_model_gets_its_names_back(ckpt, path, tmp_path):
+def test_a_file_from_save_model_is_shown_and_cast_as_it_is_stored(ckpt, path, tmp_path):
+    network, half = tied_network(), tmp_path / "half.safetensors"
+    safetensors.torch.save_model(network, str(path))
+    shown = json.loads(ckpt("inspect", path, "--json").out)
+    assert shown["metadata"] == {"wte.weight": "head.weight"}
+    assert {each["key"] for each in shown["parts"][0]["tensors"]} == load_file(path).keys()
+
+    convert(path, half, dtype="float16")
+    convert(half, half, force=True)
+    safetensors.torch.load_model(loaded := tied_network(), half, strict=True)
+    torch.testing.assert_close(loaded.half().state_dict(), network.half().state_dict(), rtol=0, atol=0)
+    assert document_of(half)["version"] == 1
+
+    state = torch.load(convert(half, tmp_path / "m.pt").path, weights_only=True)
+    torch.testing.assert_close(state, dict(network.state_dict()), rtol=0, atol=0)
+    assert state["wte.weight"].data_ptr() == state["head.weight"].data_ptr()
+
+
+def test_a_file_from_save_model_gets_its_names_back_for_choosing(ckpt, path, tmp_path):
     network, full, dropped = tied_network(), tmp_path / "full.safetensors", tmp_path / "dropped.safetensors"
     safetensors.torch.save_model(network, str(path), {"output": "head.bias"})
-    assert "--drop-shared" in ckpt("convert", path, full).err
+    assert "--drop-shared" in ckpt("convert", path, full, "--include", "*").err
     torch.testing.assert_close(safetensors.torch.load_file(full), dict(network.state_dict()), rtol=0, atol=0)
     assert (open_checkpoint(full).parameters, open_checkpoint(full).metadata) == (20, {"output": "head.bias"})
 
@@ -86,8 +104,8 @@ def test_a_dropped_name_can_be_chosen_alone(path, tmp_path):
 
 def test_many_names_for_one_tensor_are_refused(path):
     save_file({"w": np.zeros(1 << 20, "u1")}, path, {f"copy.{number}": "w" for number in range(300)})
-    with pytest.raises(DamageError, match="its tensors expand to"):
-        open_checkpoint(path)
+    with pytest.raises(InputError, match="its tensors expand to"):
+        convert(path, path.with_name("copy.safetensors"), include="*")
 
 
 def nested(plain, hint):

@@ -11,7 +11,7 @@ from ckpttool.formats.format import Files, Format, Outline
 from ckpttool.formats.safetensors.header import data_bytes
 from ckpttool.formats.safetensors.index import index_bytes, is_index, read_index
 from ckpttool.formats.safetensors.reader import read_safetensors, read_shards
-from ckpttool.formats.safetensors.ties import dropped_names, with_shared_dropped
+from ckpttool.formats.safetensors.ties import dropped_names, with_dropped_restored, with_shared_dropped
 from ckpttool.formats.safetensors.writer import require_metadata_keys, split, write_safetensors
 from ckpttool.formats.signatures import is_safetensors
 
@@ -26,6 +26,7 @@ __all__ = [
     "read_shards",
     "require_metadata_keys",
     "split",
+    "with_dropped_restored",
     "with_shared_dropped",
     "write_safetensors",
 ]

@@ -14,7 +14,7 @@ from ckpttool.formats.safetensors import header
 from ckpttool.formats.safetensors.document import described, require_version
 from ckpttool.formats.safetensors.header import Entry, read_header
 from ckpttool.formats.safetensors.index import Index
-from ckpttool.formats.safetensors.ties import restore_ties, ties_in_metadata
+from ckpttool.formats.safetensors.ties import restore_ties
 from ckpttool.formats.signatures import is_pickle, is_safetensors, unrecognised
 from ckpttool.formats.source import Source
 from ckpttool.tensor import Tensor
@@ -71,9 +71,7 @@ def _build_checkpoint(
         return Checkpoint({name: Part(name, tensors, path=path)}, metadata=metadata)
 
     if not _is_document(metadata.get(header.DOCUMENT, "")):
-        tensors = {key: entry.tensor() for key, entry in entries.items()}
-        restore_ties(ties_in_metadata(tensors, metadata), tensors, metadata, {})
-        return lone_part(tensors)
+        return lone_part({key: entry.tensor() for key, entry in entries.items()})
     document = load_json(metadata.pop(header.DOCUMENT).encode())
     require_version(path, document)
     if document.get(header.ADDED_FORMAT) and metadata.get(header.FORMAT) == header.DEFAULT_FORMAT:

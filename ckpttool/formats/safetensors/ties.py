@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from ckpttool.checkpoint import Checkpoint
-from ckpttool.formats.bounds import require_tensor_names
+from ckpttool.formats.bounds import require_expansion, require_tensor_names, too_large_to_write
 from ckpttool.formats.safetensors import header
 from ckpttool.tensor import Tensor
 
@@ -33,16 +33,29 @@ def dropped_names(checkpoint: Checkpoint) -> set[str]:
     return {name for first, *others in tied_names(checkpoint) for name in others if metadata.get(name) == first}
 
 
-def ties_in_metadata(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> list[list[str]]:
-    """Return the ties in another program's file.
+def with_dropped_restored(checkpoint: Checkpoint) -> Checkpoint:
+    """Return the checkpoint with a tied tensor for each name that `save_model` dropped, in place of its metadata entry.
 
-    Nothing marks `save_model`'s entries. Only a dotted key counts, or `{"output": "logits"}` would invent a tensor.
+    Reading leaves such a file as it is, so that a copy or a cast of it still suits `load_model`.
+
+    Raises:
+        InputError: The names would make the checkpoint larger than the limit.
     """
-    groups: dict[str, list[str]] = {}
-    for name, stored in metadata.items():
-        if "." in name and name not in tensors and stored in tensors:
-            groups.setdefault(stored, [stored]).append(name)
-    return [[first, *sorted(others)] for first, *others in groups.values()]
+    if not checkpoint.is_lone_part:
+        return checkpoint
+    [part] = checkpoint.parts.values()
+    tensors, metadata = dict(part.tensors), dict(checkpoint.metadata)
+    for name, first in sorted(checkpoint.metadata.items()):
+        # Nothing marks these entries. Only a dotted key counts, or `{"output": "logits"}` would invent a tensor.
+        if "." in name and name not in part.tensors and first in part.tensors:
+            tensors[name] = tensors[first] = replace(tensors[first], tie=tensors[first].tie or object())
+            del metadata[name]
+    restored = replace(checkpoint.with_parts([replace(part, tensors=tensors)]), metadata=metadata)
+    try:
+        require_expansion(restored.nbytes, checkpoint.nbytes)
+    except ValueError as error:
+        raise too_large_to_write(error) from error
+    return restored
 
 
 def restore_ties(groups: Any, tensors: dict[str, Tensor], metadata: dict[str, str], digests: Mapping[str, str]) -> None:
