@@ -7,11 +7,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from ckpttool.checkpoint import Checkpoint, Part
+from ckpttool.divergence import divergence_test
 from ckpttool.errors import CkptError, InputError, WorkError
 from ckpttool.formats.source import Content, read_only, real_path, stop_holding
 from ckpttool.store.history import (
@@ -131,7 +133,7 @@ class Writer:
                 The model is wholly old or wholly new, and the message says which.
         """
         if finite_only or self.stamps:
-            checkpoint = checkpoint.map(self._require_finite)
+            checkpoint = checkpoint.map(partial(self._require_finite, checkpoint))
         contents = self.location.contents(checkpoint)
         self._save_files(contents, TrainingProgress.of(checkpoint), checkpoint.nbytes, preview)
 
@@ -263,17 +265,18 @@ class Writer:
             f"This save is in the history as {entry.id}; close DeepFaceLab before you try again or restore it."
         )
 
-    def _require_finite(self, part: Part, key: str, tensor: Tensor) -> Tensor:
+    def _require_finite(self, checkpoint: Checkpoint, part: Part, key: str, tensor: Tensor) -> Tensor:
+        shows_divergence = divergence_test(checkpoint, part, key)
+
         def check(chunk: Array) -> Array:
-            if not np.isfinite(chunk).all():
+            if not np.isfinite(chunk).all() and shows_divergence(chunk):
                 raise WorkError(
                     f"{self.location.path}: not saved, because {part.name}/{key} holds NaN or infinity, "
                     "which never replace a saved model. What was there is intact. `ckpt verify` finds stored ones."
                 )
             return chunk
 
-        # Beside a network and its optimizer, infinity is an ordinary value, such as the best loss before any is known.
-        return replace(tensor.map(check), tie=tensor.tie) if tensor.is_float and part.role != "other" else tensor
+        return replace(tensor.map(check), tie=tensor.tie) if tensor.is_float else tensor
 
     @contextmanager
     def _exclusively(self) -> Iterator[None]:

@@ -240,7 +240,7 @@ def _tensor_findings(
         elif key in altered:
             cause = f"{label} has changed since it was saved (its digest differs)"
             yield Finding("error", DamageError(path, DamageCode.CHECKSUM, cause, tensor=key), part.name)
-        if scan.non_finite and part.role != "other":  # a best score starts out infinite
+        if scan.is_diverged:
             cause = f"{label} holds NaN or infinity in {scan.non_finite:,} of {part.tensors[key].size:,} values"
             yield Finding("error", DamageError(path, DamageCode.NON_FINITE, cause, tensor=key), part.name)
         if scan.lost_bytes:

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from ckpttool.checkpoint import Checkpoint, Part
+from ckpttool.divergence import divergence_test
 from ckpttool.errors import DamageError
 from ckpttool.families.registry import known_family
 from ckpttool.formats.leras.file_names import are_stock_parts
@@ -25,18 +26,20 @@ class Scan:
     Attributes:
         digest: The hashes of its bytes.
         non_finite: How many values are NaN or infinite.
+        is_diverged: Whether those are damage, unlike the infinities of an attention mask.
         lost_bytes: The length of a run of zeros that looks like a lost disk block, or 0.
         failure: Why it could not be read, such as a mismatch with its format's own checksum.
     """
 
     digest: Digest
     non_finite: int
+    is_diverged: bool
     lost_bytes: int
     failure: DamageError | None
 
     @property
     def is_intact(self) -> bool:
-        return not (self.non_finite or self.lost_bytes or self.failure)
+        return not (self.is_diverged or self.lost_bytes or self.failure)
 
 
 def scan_parts(checkpoint: Checkpoint, on_progress: OnProgress | None = None) -> dict[str, dict[str, Scan]]:
@@ -49,7 +52,8 @@ def scan_parts(checkpoint: Checkpoint, on_progress: OnProgress | None = None) ->
 
     def scan(entry: tuple[Part, str]) -> Scan:
         part, key = entry
-        return scan_tensor(part.tensors[key], progress, measure if _is_kernel(part, key) else None)
+        shows_divergence = divergence_test(checkpoint, part, key)
+        return scan_tensor(part.tensors[key], progress, measure if _is_kernel(part, key) else None, shows_divergence)
 
     entries = [(part, key) for part in parts.values() for key in part.tensors]
     with holding_files():
@@ -58,22 +62,26 @@ def scan_parts(checkpoint: Checkpoint, on_progress: OnProgress | None = None) ->
 
 
 def scan_tensor(
-    tensor: Tensor, progress: ProgressCounter | None = None, measure: Callable[[Tensor], int] | None = None
+    tensor: Tensor,
+    progress: ProgressCounter | None = None,
+    measure: Callable[[Tensor], int] | None = None,
+    shows_divergence: Callable[[Array], bool] = lambda _chunk: True,
 ) -> Scan:
     """Scan one tensor. If it may hold a run of zeros, `measure` reads it again for the length of the run."""
-    digester, non_finite, has_zeros = Digester(), 0, False
+    digester, non_finite, is_diverged, has_zeros = Digester(), 0, False, False
     is_inexact = tensor.is_float or tensor.dtype.kind == "c"
     try:
         for chunk in tensor.chunks():
             digester.update(chunk)
-            if is_inexact:
-                non_finite += chunk.size - int(np.count_nonzero(np.isfinite(chunk)))
+            if is_inexact and (count := chunk.size - int(np.count_nonzero(np.isfinite(chunk)))):
+                non_finite += count
+                is_diverged = is_diverged or shows_divergence(chunk)
             has_zeros = has_zeros or (measure is not None and may_hold_run(chunk))
             if progress:
                 progress.add(chunk.nbytes)
-        return Scan(digester.digest(), non_finite, measure(tensor) if measure and has_zeros else 0, None)
+        return Scan(digester.digest(), non_finite, is_diverged, measure(tensor) if measure and has_zeros else 0, None)
     except DamageError as error:
-        return Scan(digester.digest(), non_finite, 0, error)
+        return Scan(digester.digest(), non_finite, is_diverged, 0, error)
 
 
 def _is_kernel(part: Part, key: str) -> bool:
