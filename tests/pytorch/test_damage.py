@@ -1,16 +1,20 @@
 """Damaged files get `verify`'s codes, and a file that names code is never run."""
 
 import collections
+import io
+import logging
 import os
+import pathlib
 import pickle
 import subprocess
+import typing
 import zipfile
 
 import pytest
 import torch
 
 import ckpttool
-from tests.pytorch.files import repacked, saved, training_state
+from tests.pytorch.files import Net, assert_same, lone_tensors, repacked, saved, training_state
 
 
 def codes(path):
@@ -123,6 +127,31 @@ def test_pickles_own_spelling_of_a_nested_class_is_not_code(tmp_path):
     assert b"getattr" in pickle.dumps(Outer.Inner(), 2)
     assert codes(path) == []
     assert ckpttool.inspect(path).checkpoint.globals == (f"{__name__}.Outer", f"{__name__}.Outer.Inner")
+
+
+def test_a_module_with_a_bound_method_and_other_everyday_attributes_converts(tmp_path):
+    net = Net()
+    net.run, net.log, net.extra = net.head.forward, logging.getLogger("net"), io.BytesIO(b"state")
+    net.hints = typing.get_args(int | None), list[int]
+    path = saved(tmp_path, net)
+    assert "torch.nn.modules.linear.Linear.forward" in ckpttool.inspect(path).checkpoint.globals
+    assert_same(lone_tensors(ckpttool.convert(path, tmp_path / "m.safetensors").path), net.state_dict())
+
+
+@pytest.mark.parametrize(
+    "value",
+    [pathlib.Path("made").mkdir, Calls(getattr, Outer(), "__class__"), Calls(type, "A", (), {})],
+    ids=["a method of the standard library", "an object's internals", "a new class"],
+)
+def test_other_uses_of_getattr_and_type_are_code(ckpt, tmp_path, value):
+    path = saved(tmp_path, {"w": VALUES, "x": value})
+    assert codes(path) == ["unsafe-pickle"]
+    assert "state_dict()" in ckpt("convert", path, tmp_path / "m.safetensors", code=2).err
+
+
+def test_keys_that_become_alike_lose_no_tensor(tmp_path):
+    path = saved(tmp_path, {Outer(): VALUES, 0: VALUES + 1, "cpu": VALUES + 2, torch.device("cpu"): VALUES + 3})
+    assert [tensor.read()[0] for tensor in lone_tensors(path).values()] == [1, 2, 3, 4]
 
 
 @pytest.mark.parametrize(("extra", "code"), [(Outer(), 0), (Calls(os.getcwd), 1)], ids=["a class", "code"])

@@ -11,7 +11,7 @@ from ckpttool.formats.pickles.machine import Budget, Machine, push
 from ckpttool.formats.pickles.stand_ins import LongBytes
 from ckpttool.formats.source import Source
 
-_GETATTR, _GETITEM = "builtins.getattr", "_operator.getitem"
+_GETATTR, _GETITEM, _TYPE = "builtins.getattr", "_operator.getitem", "builtins.type"
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,8 +67,9 @@ class ObjectMachine(Machine):
         self.load_persistent = load_persistent
         self.operations = self.operations | _OPERATIONS
         self._names: dict[str, Name] = {}
-        # Pickle itself uses these two to spell a nested class and a generic type. Each counts the uses that do more.
-        self._lookups = {_GETATTR: 0, _GETITEM: 0}
+        # Pickle itself uses these to spell a nested class or a method, a generic type, and the type of None.
+        # Each counts the uses that do more.
+        self._lookups = {_GETATTR: 0, _GETITEM: 0, _TYPE: 0}
 
     def names(self, *, is_complete: bool) -> list[str]:
         """Return the dotted names that the pickle would import. An incomplete one may end in the middle of a lookup."""
@@ -97,12 +98,15 @@ class ObjectMachine(Machine):
         if type(function) is not Name:
             return Object(function.name, arguments)
         match function.dotted, arguments:
-            case "builtins.getattr", (Name(owner), str(attribute)) if owner not in self._lookups:
+            case "builtins.getattr", (Name(owner) | Object(owner), str(attribute)) if owner not in self._lookups:
                 self._lookups[_GETATTR] -= 1
                 return self.find_global(owner, attribute)
             case "_operator.getitem", (Name(generic) as name, _) if generic.startswith("typing."):
                 self._lookups[_GETITEM] -= 1
                 return name
+            case "builtins.type", (None,):
+                self._lookups[_TYPE] -= 1
+                return self.find_global("types", "NoneType")
             case "copyreg._reconstructor", (Name(kind), _, content):
                 return Object(kind, () if content is None else (content,))
         return Object(function.dotted, arguments)

@@ -23,12 +23,16 @@ _TENSORS_AND_CONTAINERS = re.compile(
     re.VERBOSE,
 )
 # The standard library's classes that only hold data. A `partial` holds another name, which is judged by itself.
+# Pickle stores a pattern and a logger as calls of `re._compile` and `getLogger`, with only text for arguments.
 _PLAIN_DATA = re.compile(
-    r"""argparse\.Namespace | types\.SimpleNamespace | pathlib\.(_local\.)?(Pure)?(Posix|Windows)?Path
-    | builtins\.(object|slice|range|Ellipsis) | copyreg\.(_reconstructor|__newobj__) | functools\.partial
+    r"""argparse\.Namespace | types\.(SimpleNamespace|NoneType|GenericAlias)
+    | pathlib\.(_local\.)?(Pure)?(Posix|Windows)?Path
+    | builtins\.(object|slice|range|Ellipsis|NotImplemented) | copyreg\.(_reconstructor|__newobj__) | functools\.partial
     | collections\.(ChainMap|User(Dict|List|String)) | array\.(array|_array_reconstructor) | random\.Random
     | datetime\.(date|time|datetime|timedelta|timezone) | decimal\.Decimal | fractions\.Fraction | uuid\.UUID
-    | typing\.(Any|Dict|List|Tuple|Set|Optional|Union|Sequence|Mapping) | re\._compile""",
+    | time\.struct_time | zoneinfo\.ZoneInfo(\._unpickle)? | _io\.(Bytes|String)IO | itertools\.count
+    | typing\.(Any|Dict|List|Tuple|Set|Optional|Union|Sequence|Mapping|Iterable|Callable|Literal|Type)
+    | re\.(_compile|RegexFlag(\.[A-Z]+)?) | dataclasses\._MISSING_TYPE | logging\.getLogger""",
     re.VERBOSE,
 )
 # With the modules that other versions of Python have.
@@ -54,7 +58,10 @@ def unsafe_pickle(path: str | PathLike[str], names: Iterable[str]) -> DamageErro
     if not (code := list(filter(is_code, names))):
         return None
     cause = f"the pickle names {some_of(code, 10)}, which is code and not data; ckpt ran none of it"
-    remedy = "Do not load this file with PyTorch. Get the weights from a source that you trust."
+    remedy = (
+        "Unless you trust whoever made this file, do not load it with PyTorch, which would run that code. "
+        "If you do, load it there and save only the weights: `torch.save(model.state_dict(), path)`."
+    )
     return DamageError(path, DamageCode.UNSAFE_PICKLE, cause, remedy)
 
 

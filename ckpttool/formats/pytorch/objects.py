@@ -99,7 +99,14 @@ class Resolver:
         return type(value)([self.resolve(item, depth + 1) for item in value])
 
     def _dict(self, pairs: Iterable[tuple[Any, Any]], depth: int) -> dict[Any, Any]:
-        return {self._key(key, depth, at): self.resolve(item, depth + 1) for at, (key, item) in enumerate(pairs)}
+        entries: dict[Any, Any] = {}
+        for position, (stored, item) in enumerate(pairs):
+            key = self._key(stored, depth, position)
+            while key in entries:  # different objects can have one plain value, as the members of two enums do
+                key = f"{key}_{position}"
+                self._charge(len(key))
+            entries[key] = self.resolve(item, depth + 1)
+        return entries
 
     def _key(self, key: Any, depth: int, position: int) -> Any:
         """Resolve a key. An object that has no plain value, such as a parameter, is replaced by its position."""
