@@ -252,11 +252,9 @@ class Checkpoint:
     @property
     def values(self) -> dict[str, Any]:
         """The plain values of a PyTorch checkpoint, such as its epoch, by dotted path. Optimizers' are left out."""
-        values = dict(plain_values(self.nesting))
-        for part in self.parts.values():
-            if part.role != "optimizer" and part.nesting is not None:
-                values |= plain_values(part.nesting, "" if self.nesting is None and self.is_lone_part else part.name)
-        return values
+        is_whole = self.nesting is None and self.is_lone_part
+        parts = (part for part in self.parts.values() if part.role != "optimizer" and part.nesting is not None)
+        return plain_values([("", self.nesting), *(("" if is_whole else part.name, part.nesting) for part in parts)])
 
     @property
     def ties(self) -> list[list[Place]]:

@@ -8,7 +8,7 @@ may be wrapped in an `Instance`. For `{"model": net.state_dict(), "epoch": 3, "l
     checkpoint.parts["model"].nesting  Instance(ORDERED_DICT, {"bias": Reference(key="bias")}, {"_metadata": ...})
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,7 +21,9 @@ DEVICE = "torch.device"  # text, such as "cuda:0"
 DTYPE = "torch.dtype"  # text, such as "float16"
 PARAMETER = "torch.nn.Parameter"  # a reference to a tensor. It has the attribute "requires_grad"
 
-_PATH_CHARACTERS = 300  # every value's path repeats the keys above it, so a long key could fill the memory
+# Every value's path repeats the keys above it, so long keys over many values could fill the memory.
+_PATH_CHARACTERS, _ALL_PATH_CHARACTERS = 300, 5_000_000
+_ENTRY_CHARACTERS = 50  # what an entry counts as, besides the path above it
 
 ABSENT: Any = object()
 """What the function given to `substitute` returns to have an entry removed."""
@@ -97,19 +99,33 @@ def plain(nesting: Any) -> Any:
     return node
 
 
-def plain_values(nesting: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield what a nesting holds besides references, each with its dotted path. A list of numbers is one value."""
-    node = bare(nesting)
-    if isinstance(node, dict):
-        children = list(node.items())
-    elif isinstance(node, list | tuple) and any(isinstance(bare(x), dict | list | tuple | Reference) for x in node):
-        children = list(enumerate(node))
-    else:
-        if path and not isinstance(node, Reference):
-            yield path, plain(node)
-        return
-    for key, child in children:
-        yield from plain_values(child, f"{path}.{key}"[-_PATH_CHARACTERS:] if path else str(key))
+def plain_values(nestings: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Return what the nestings hold besides references, by dotted path. Each is paired with its own path.
+
+    A list of numbers is one value. So is a container whose entries would make the paths too many.
+    """
+    values: dict[str, Any] = {}
+    room = _ALL_PATH_CHARACTERS
+
+    def add(path: str, node: Any) -> None:
+        nonlocal room
+        is_branch = isinstance(node, dict) or (
+            isinstance(node, list | tuple) and any(isinstance(bare(x), dict | list | tuple | Reference) for x in node)
+        )
+        if not is_branch:
+            if path and not isinstance(node, Reference):
+                values[path] = plain(node)
+        elif (cost := len(node) * (len(path) + _ENTRY_CHARACTERS)) > room and path:
+            if rest := plain(substitute(node, lambda _reference: ABSENT)):
+                values[path] = rest
+        else:
+            room -= cost
+            for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+                add(f"{path}.{key}"[-_PATH_CHARACTERS:] if path else str(key), bare(child))
+
+    for start, nesting in nestings:
+        add(start, bare(nesting))
+    return values
 
 
 def with_entries(nesting: Any, entries: dict[str, Any]) -> Any:

@@ -110,7 +110,8 @@ def _plain_values(checkpoint: Checkpoint) -> dict[str, Any]:
     values = checkpoint.values
     for part in checkpoint.parts.values():
         if settings := settings_of(part):
-            values |= plain_values(settings, "param_groups" if checkpoint.is_lone_part else f"{part.name}.param_groups")
+            path = "param_groups" if checkpoint.is_lone_part else f"{part.name}.param_groups"
+            values |= plain_values([(path, settings)])
     # PyTorch has no arrays of text, so a copy that ckpt wrote for it has lists.
     return {key: value.read().tolist() if isinstance(value, Tensor) else value for key, value in values.items()}
 

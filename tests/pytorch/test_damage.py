@@ -149,6 +149,19 @@ def test_other_uses_of_getattr_and_type_are_code(ckpt, tmp_path, value):
     assert "state_dict()" in ckpt("convert", path, tmp_path / "m.safetensors", code=2).err
 
 
+def test_too_many_imported_names(tmp_path):
+    pickled = b"".join(b"cnets\nNet%d\n" % number for number in range(10_001)) + b"."
+    path = repacked(saved(tmp_path, {}), lambda name, data: pickled if name == "data.pkl" else data)
+    with pytest.raises(ckpttool.DamageError, match="10,000 imported names"):
+        ckpttool.open_checkpoint(path)
+
+
+def test_a_huge_container_is_one_value_so_that_its_paths_cannot_fill_the_memory():
+    table = dict.fromkeys(range(100_001))
+    checkpoint = ckpttool.Checkpoint({}, nesting={"table": table, "args": {"lr": 0.1}})
+    assert checkpoint.values == {"table": table, "args.lr": 0.1}
+
+
 def test_keys_that_become_alike_lose_no_tensor(tmp_path):
     path = saved(tmp_path, {Outer(): VALUES, 0: VALUES + 1, "cpu": VALUES + 2, torch.device("cpu"): VALUES + 3})
     assert [tensor.read()[0] for tensor in lone_tensors(path).values()] == [1, 2, 3, 4]

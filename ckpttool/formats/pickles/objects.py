@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
-from ckpttool.formats.bounds import require_name
+from ckpttool import limits
+from ckpttool.formats.bounds import require_at_most, require_name
 from ckpttool.formats.pickles.machine import Budget, Machine, push
 from ckpttool.formats.pickles.stand_ins import LongBytes
 from ckpttool.formats.source import Source
@@ -80,7 +81,9 @@ class ObjectMachine(Machine):
         # Protocol 2 spells the standard library as Python 2 did.
         dotted = ".".join(NAME_MAPPING.get((module, name)) or (IMPORT_MAPPING.get(module, module), name))
         self.budget.text.spend(len(dotted))
-        return self._used(self._names.setdefault(dotted, Name(dotted)))
+        found = self._names.setdefault(dotted, Name(dotted))
+        require_at_most(len(self._names), limits.PYTORCH_IMPORTS, "imported names")
+        return self._used(found)
 
     def get(self, opcode: bytes, width: int) -> Any:
         value = self.memo.get(self.unsigned(width))

@@ -72,6 +72,7 @@ class Resolver:
                 return old_string(value.read()) if isinstance(value, LongOldString) else loaded(value)
             case Name(dotted):
                 self._charge(len(dotted))
+                self._containers.spend()
                 match = DTYPE.fullmatch(dotted)
                 return Instance(nesting.DTYPE, match[1]) if match else Instance("builtins.type", dotted)
             case Storage():
