@@ -47,8 +47,9 @@ class Cast:
             cast = chunk.astype(self.dtype)
             # Values that were not finite to begin with give NaN here, which fmax ignores.
             error = float(np.fmax.reduce(np.abs(cast.astype(wide) - chunk.astype(wide, copy=False)), initial=0))
-        if error == np.inf:
-            peak = float(np.abs(chunk[np.isfinite(chunk)]).max())
+        # Most float8 types have no infinity, and overflow to NaN.
+        if error == np.inf or (self.dtype.itemsize == 1 and (np.isnan(cast) != np.isnan(chunk)).any()):
+            peak = float(np.abs(chunk[~np.isfinite(cast) & (cast != chunk) & ~np.isnan(chunk)]).max())
             raise InputError(
                 f"{f'{path}: ' if path else ''}{name} holds {peak:g}, which overflows {self.dtype}. "
                 f"Choose a wider type, such as {self.wider}."

@@ -46,6 +46,13 @@ def test_anything_else_is_damage(tmp_path, key, values):
         ckpttool.convert(path, path, dtype="float16", force=True)
 
 
+@pytest.mark.parametrize(("value", "shown"), [(-np.inf, "inf"), (1000, "1000")])
+def test_a_cast_to_a_type_without_infinity_makes_no_nan(tmp_path, value, shown):
+    save_file({"mask": np.float32([0, value])}, path := tmp_path / "m.safetensors")
+    with pytest.raises(ckpttool.InputError, match=f"holds {shown}, which overflows float8_e4m3fn"):
+        ckpttool.convert(path, tmp_path / "small.safetensors", dtype="float8_e4m3fn")
+
+
 @pytest.mark.parametrize(("family", "role"), [("Fork", "weights"), (None, "optimizer")])
 def test_neither_a_family_nor_an_optimizer_has_masks(tmp_path, family, role):
     checkpoint = Checkpoint({"net": Part("net", {"mask": Tensor.of(CAUSAL)}, role)}, family=family)
