@@ -23,6 +23,7 @@ MODELS = {
     "AMP": ("amp", {"inter_dims": 64}, {"inter_dims": 128}),
 }
 SOURCE_STEPS, WIDER_STEPS, FRESH_STEPS = 1000, 200, 500
+GOALS = (300, FRESH_STEPS)  # the losses to reach are the lowest that a fresh model has within this many steps
 WINDOW = 50
 
 
@@ -54,13 +55,13 @@ def widen(work: Path, source: Path, options: dict[str, int]) -> None:
 
 
 def sharpen(work: Path, source: Path, fresh: Path) -> None:
-    """Count the steps that a model grown to 128 pixels needs to reach the lowest loss of a fresh one."""
+    """Count the steps that a model grown to 128 pixels needs to reach the losses of a fresh one."""
     ckpttool.grow(source, grown := source.with_suffix(".sharp"), options={"resolution": 128})
-    ours, theirs = levels(train(work, grown, FRESH_STEPS // 2)), levels(train(work, fresh, FRESH_STEPS))
-    goal = theirs.min()
-    needed = [WINDOW + int(np.argmax(each <= goal)) if each.min() <= goal else np.inf for each in (ours, theirs)]
-    print(f"  128 pixels: steps to a loss of {goal:.3f}: {needed[0]}, and a fresh model's {needed[1]}")
-    print(f"    ratio {needed[0] / needed[1]:.2f}; the loss after {FRESH_STEPS // 2} steps is {ours[-1]:.3f}")
+    ours, theirs = (levels(train(work, model, FRESH_STEPS)) for model in (grown, fresh))
+    for steps in GOALS:
+        goal = theirs[: steps - WINDOW + 1].min()
+        needed = [WINDOW + int(np.argmax(each <= goal)) if each.min() <= goal else np.inf for each in (ours, theirs)]
+        print(f"  128 pixels, steps to {goal:.3f}: {needed[0]}, fresh {needed[1]}, ratio {needed[0] / needed[1]:.2f}")
 
 
 def levels(losses: np.ndarray) -> np.ndarray:

@@ -30,7 +30,9 @@ from ckpttool.text import some_of
 # Stands in for a factor of zero. It is far below float32's rounding, so it changes no output. Real zeros would look to
 # `verify` like a lost disk block.
 _NEGLIGIBLE = 2.0**-32
-_WARM_UP = 3  # new weights that act on the outputs at once start with steps about this many times shorter than old ones
+# What the optimizer takes a new weight's gradient to have been, relative to those of the old weights. A smaller value
+# makes the loss rise more in the first steps, and a larger one delays the new weights' learning.
+_ASSUMED_GRADIENT = 0.3
 
 log = logging.getLogger(__name__)
 
@@ -118,17 +120,17 @@ class _WeightGrowth:
         """Return a grown slot, whose value in a fresh optimizer is `start`. `Rule.divisors` gives `divisor_power`.
 
         The new weights that are zero get a full gradient at once, and their steps change the outputs. With a fresh
-        divisor, those steps would be several times the learning rate, so they get a large one. The random weights'
-        gradients grow from nothing, and anything but a fresh divisor would keep them still.
+        divisor, those steps would be several times the learning rate, so theirs comes from the old weights' mean. The
+        random weights' gradients grow from nothing, and anything but a fresh divisor would keep them still.
         """
         values = values / self._factor ** (1 if divisor_power is None else divisor_power)  # as the gradient scales
         result = np.full(self._fresh.shape, start, np.float32)
         if divisor_power:
-            result[..., self._is_zero()] = values.mean(dtype=np.float64) * _WARM_UP**divisor_power
+            result[..., self._is_zero()] = values.mean(dtype=np.float64) * _ASSUMED_GRADIENT**divisor_power
         return self._put(values, result)
 
     def _is_zero(self) -> Array:
-        """Return for each output whether its new weights start at zero: a new output's all, an old one's new rows."""
+        """Return for each output whether its new weights start at zero. An old output's are those of the new inputs."""
         is_zero = np.full(self._outputs.new.size, self._outputs.new.starts_at_zero)
         is_zero[self._outputs.places()] = not (self._inputs and self._inputs.new.starts_at_zero)
         return is_zero
@@ -180,7 +182,6 @@ def _with_network_restarted(checkpoint: Checkpoint, name: str, model: Configurab
         return checkpoint.with_parts(part for part in checkpoint.parts.values() if part.name not in dropped)
     for part in (name, optimizer_of(model, name)):
         if part in checkpoint.parts:
-            checkpoint = replace(
-                checkpoint, parts=checkpoint.parts | {part: reinitialized(model, checkpoint, part, {})}
-            )
+            fresh = reinitialized(model, checkpoint, part, {})
+            checkpoint = replace(checkpoint, parts=checkpoint.parts | {part: fresh})
     return checkpoint

@@ -187,7 +187,7 @@ def test_slots_and_averages_follow_their_weights(rule, divisors, tmp_path):
             power = -1 if slot == "ema" else divisors.get(slot, 1)
             expected = weight.copy() if slot == "ema" else np.full_like(weight, RULES[rule]().start(slot))
             if divisors.get(slot):
-                expected[np.abs(weight) < 1e-10] = was.mean() * (3 / factor) ** power
+                expected[np.abs(weight) < 1e-10] = was.mean() * (0.3 / factor) ** power
             expected[place] = was / factor**power
             np.testing.assert_allclose(now, expected, rtol=1e-5)
 
