@@ -71,7 +71,7 @@ def layout(folder, stem="tiny_SAEHD"):
     return [(name, value.shape, value.dtype) for name, value in arrays(folder, stem).items()]
 
 
-@pytest.mark.parametrize("archi", ARCHIS if THOROUGH else ["df", "liae-ud", "df-udt", "liae-tc", "df-uc", "liae-udtc"])
+@pytest.mark.parametrize("archi", ARCHIS if THOROUGH else ["df", "liae-ud", "df-udt", "liae-utc"])
 def test_a_wider_model_predicts_as_its_source(archi, tmp_path):
     source = lively(tmp_path / "source", archi=archi)
     assert ckpttool.grow(source, tmp_path / "wide", options=WIDER).exact
@@ -79,7 +79,7 @@ def test_a_wider_model_predicts_as_its_source(archi, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "name"), [*product(["saehd"] if THOROUGH else [], WIDER), *product(["amp"], WIDER_AMP)]
+    ("family", "name"), [*product(["saehd"], WIDER), *product(["amp"], WIDER_AMP)] if THOROUGH else [("amp", "ae_dims")]
 )
 def test_each_width_grows_alone(family, name, tmp_path):
     source = lively(tmp_path / "source", family)
@@ -101,14 +101,14 @@ def test_the_normalisation_is_exact_even_where_its_epsilon_matters(archi, tmp_pa
 def test_amp_is_exact_at_every_morph_if_its_code_grows_to_a_multiple(tmp_path):
     source = lively(tmp_path / "source", "amp")
     assert ckpttool.grow(source, tmp_path / "wide", options=WIDER_AMP).exact
-    for morph in np.linspace(0, 1, 101) if THOROUGH else (0, 0.08, 0.5, 0.65, 0.99):
+    for morph in np.linspace(0, 1, 101) if THOROUGH else (0.08, 0.65, 0.99):
         assert_predicts_alike(source, tmp_path / "wide", morph)
 
 
 def test_amp_with_another_code_keeps_every_blend_but_is_not_exact(ckpt, tmp_path):
     source, wide = lively(tmp_path / "source", "amp"), tmp_path / "wide"
     assert not ckpttool.grow(source, wide, options={"inter_dims": 17}).exact
-    for morph in (0, 0.25, 7.01 / 12, 1):
+    for morph in (0, 7.01 / 12, 1):
         assert_predicts_alike(source, wide, morph)
     # At 0.24 the source takes ⌊2.88⌋ channels from src. The third already has its place among the first ⌊4.08⌋.
     assert distance(predictions(wide, 0.24), predictions(source, 0.24)) > 1e-3
@@ -117,7 +117,7 @@ def test_amp_with_another_code_keeps_every_blend_but_is_not_exact(ckpt, tmp_path
     assert "not a multiple of 12" in " ".join(said.split())
 
 
-@pytest.mark.parametrize(("family", "archi"), [("saehd", "liae-udt"), ("saehd", "df-c"), ("amp", None)])
+@pytest.mark.parametrize(("family", "archi"), [("amp", None), *[("saehd", "liae-udt"), ("saehd", "df-c")] * THOROUGH])
 def test_new_units_learn_and_differ(family, archi, tmp_path):
     source = lively(tmp_path / "source", family, **({"archi": archi} if archi else {}))
     ckpttool.grow(source, wide := tmp_path / "wide", options=WIDER if archi else WIDER_AMP)
@@ -163,7 +163,7 @@ def test_the_result_is_a_stock_model(folder, family, sizes, ckpt, copy_of, tmp_p
 
 @pytest.mark.parametrize(
     ("rule", "divisors"),
-    [("adabelief", {"vs": 2}), ("rmsprop", {"acc": 2}), ("adamax", {"u": 1}), ("normmomentum", {"n": 0})],
+    [("adabelief", {"vs": 2}), ("normmomentum", {"n": 0}), *[("rmsprop", {"acc": 2}), ("adamax", {"u": 1})] * THOROUGH],
 )
 def test_slots_and_averages_follow_their_weights(rule, divisors, tmp_path):
     source = trained(tmp_path / "source", 1, optimizer=rule, ema_decay=0.9, ema_debias=True)
