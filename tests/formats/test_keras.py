@@ -207,6 +207,12 @@ def test_without_names_in_the_weights_the_config_has_them(tmp_path, saved, chang
     assert values(rewrite(path, tmp_path / "old.keras", **changes)) == expected
 
 
+def test_a_folder_of_keras_files_is_not_taken_for_one_of_them(ckpt, tmp_path, saved):
+    shutil.copy(saved / "m.weights.h5", tmp_path / "model.weights.h5")
+    shutil.copy(saved / "m.keras", tmp_path)
+    assert "name it" in ckpt("inspect", tmp_path, code=2).err
+
+
 def test_a_model_saved_as_a_folder(tmp_path, trained, saved):
     trained.save(tmp_path / "folder", zipped=False)
     assert list(values(tmp_path / "folder").items()) == list(values(saved / "m.keras").items())

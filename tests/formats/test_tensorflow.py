@@ -272,6 +272,13 @@ def test_a_keras_model_with_adam(ckpt, tmp_path):
     assert sum(array.size for array in weights.values()) == model.count_params()
 
 
+def test_the_seed_state_of_an_exported_keras_model_is_no_parameter(tmp_path):
+    module = tf.Module()
+    module.every = [tf.Variable(tf.ones(3), name="bias"), tf.Variable([1, 2], name="dropout/seed_generator_state")]
+    tf.train.Checkpoint(module).write(str(tmp_path / "variables"))
+    assert open_checkpoint(tmp_path).parameters == 3
+
+
 def test_a_saved_model_by_its_folder_or_its_graph(ckpt, tmp_path):
     module = tf.Module()
     module.w = tf.Variable([1.0, 2.0])

@@ -6,6 +6,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -35,9 +36,13 @@ def _read(files: Files) -> Checkpoint:
     source = files.source()
     if is_zip(source):
         return _read_zip(source)
-    documents = {name: files.path.with_name(name) for name in (_CONFIG, _METADATA)}
-    is_unzipped = files.path.name == _WEIGHTS and all(path.is_file() for path in documents.values())
-    return _read_model(source, {name: Source.at(path) for name, path in documents.items() if is_unzipped}, source)
+    is_unzipped = files.path.name == _WEIGHTS and _is_unzipped_model(files.path.parent)
+    documents = {name: Source.at(files.path.with_name(name)) for name in (_CONFIG, _METADATA) if is_unzipped}
+    return _read_model(source, documents, source)
+
+
+def _is_unzipped_model(folder: Path) -> bool:
+    return folder.is_dir() and all((folder / name).is_file() for name in (_WEIGHTS, _CONFIG, _METADATA))
 
 
 def _read_zip(source: Source) -> Checkpoint:
@@ -106,5 +111,5 @@ KERAS = Format(
     endings=(".keras", ".h5", ".hdf5"),
     recognises=_is_keras,
     read=_read,
-    locate=lambda path: [path / _WEIGHTS] if path.is_dir() and (path / _WEIGHTS).is_file() else [],
+    locate=lambda path: [path / _WEIGHTS] if _is_unzipped_model(path) else [],
 )

@@ -17,6 +17,7 @@ from ckpttool.tensor import Tensor
 GRAPH_KEY = b"_CHECKPOINTABLE_OBJECT_GRAPH"
 
 _STEP_COUNTERS = ("_iterations", "iter", "global_step")
+_SEED_STATE = "seed_generator_state"  # of a Keras layer that draws random numbers, such as Dropout
 _AVERAGES = "_model_variables_moving_average"
 
 
@@ -61,6 +62,8 @@ def roles_from_graph(graph: bytes, tensors: Mapping[str, Tensor]) -> dict[str, T
         if tensor and tensor.shape == () and tensor.dtype.kind in "iu":  # save_counter, and a user's step or epoch
             roles[nodes[number].key] = _counter(name)
     for node in nodes:
+        if node.label.endswith(_SEED_STATE):
+            roles[node.key] = _counter(_SEED_STATE)
         if node.is_optimizer:
             fields.spend(
                 sum(len(nodes[number].children) for number in node.children.values())
