@@ -15,7 +15,13 @@ from ckpttool.formats.leras import LERAS
 from ckpttool.formats.safetensors import SAFETENSORS, dropped_names, require_metadata_keys, with_shared_dropped
 from ckpttool.formats.source import holding_files, read_errors, real_path
 from ckpttool.jobs.opening import find_source, with_void_dtype
-from ckpttool.jobs.saving import adapt_to_format, counting_progress, describe_omitted, stored_bytes
+from ckpttool.jobs.saving import (
+    adapt_to_format,
+    counting_progress,
+    describe_omitted,
+    stored_bytes,
+    without_optimizer_aside,
+)
 from ckpttool.jobs.selection import Selection
 from ckpttool.progress import OnProgress
 from ckpttool.store import AnyPath, Location, destination, open_writer, refuse_entry
@@ -83,7 +89,7 @@ def convert(
         to: "safetensors", "pytorch" or "leras" (DeepFaceLab's format), whatever the target's ending.
         dtype: The type to which floating-point weights are cast, such as "float16", "bfloat16" or `np.float32`.
             By default nothing is cast.
-        keep_optimizer: Whether the optimizers' state is written.
+        keep_optimizer: Whether the optimizers' state is written. A Trainer's goes into a single file only by `part`.
         keep_previews: Whether the preview batch, which holds training pictures, goes into a single file.
         max_shard_size: The most bytes of tensor data in one safetensors shard.
         force: Whether an existing target is replaced. A model in a folder, or one that is converted in place, goes
@@ -125,6 +131,8 @@ def convert(
     with open_writer(location, overwrite=force, keep=in_place or Path(target).is_dir()) as writer:
         if in_place:
             checkpoint = _read(origin, selection)  # taking the lock may have finished an interrupted save
+        if not selection.parts:
+            checkpoint = without_optimizer_aside(checkpoint, origin, location)
         if metadata:
             checkpoint = _with_metadata(checkpoint, metadata)
         if dtype:

@@ -145,7 +145,7 @@ def _described(stored: RunCheckpoint, read: Callable[[Location], Contents]) -> L
         format=contents[0].format if contents else None,
         iteration=progress.iteration,
         parameters=None if error else sum(each.parameters for each in contents),
-        nbytes=sum(size for size, _ in stamps.values()),
+        nbytes=sum(size if stored.is_folder else _linked_size(path, size) for path, (size, _) in stamps.items()),
         optimizer_bytes=None if error else sum(each.optimizer_bytes for each in contents),
         time=datetime.fromtimestamp(newest / 1e9, UTC),
         loss=progress.loss,
@@ -155,6 +155,14 @@ def _described(stored: RunCheckpoint, read: Callable[[Location], Contents]) -> L
         stored=stored,
         stamps=stamps,
     )
+
+
+def _linked_size(path: Path, own_size: int) -> int:
+    """Return a file's size or, for a link such as those in Hugging Face's cache, that of its target."""
+    with suppress(OSError):
+        if path.is_symlink():
+            return path.stat().st_size
+    return own_size
 
 
 def _history_bytes(location: Location) -> int:

@@ -16,7 +16,8 @@ from ckpttool.verification.entries import is_healthy
 
 def find_source(path: AnyPath, model: str | None = None, *, may_be_damaged: bool = False) -> Location:
     """Find a checkpoint that is only to be read, which may be an entry of a history (`PATH@REF`)."""
-    return find_checkpoint(path, model, purpose="check" if may_be_damaged else "use", is_healthy=is_healthy)
+    location = find_checkpoint(path, model, purpose="check" if may_be_damaged else "use", is_healthy=is_healthy)
+    return location if may_be_damaged else location.for_reading()
 
 
 def find_sources(paths: Sequence[AnyPath], model: str | Sequence[str] | None) -> list[Location]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ckpttool.errors import InputError
-from ckpttool.store import LAST_GOOD, AnyPath, Entry, Location, find_checkpoint, find_entry, open_writer
+from ckpttool.store import LAST_GOOD, AnyPath, Entry, Location, find_checkpoint, find_entry, history_with, open_writer
 from ckpttool.verification.entries import entry_findings, is_healthy, short_description
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def restore(path: AnyPath, ref: str | int, *, model: str | None = None, force: b
         InputError: If there is no such entry, it is damaged, or another command is writing. Nothing is changed.
         WorkError: If writing fails. The model is wholly old or wholly new, and the message says which.
     """
-    location = find_checkpoint(path, model, purpose="history")
+    location = history_with(find_checkpoint(path, model, purpose="history"), str(ref))
     with open_writer(location.including_temporaries(), overwrite=True, keep=True, salvage=True) as writer:
         entry = find_entry(location, str(ref), is_healthy)
         if ref != LAST_GOOD:  # finding that one has verified it already

@@ -127,7 +127,18 @@ def adapt_to_format(checkpoint: Checkpoint, location: Location, keep_previews: b
 
 def carried_over(checkpoint: Checkpoint, origin: Location, target: Location) -> Checkpoint:
     """Adapt a result computed from `origin` to `target`. A preview batch that the user put in a file stays."""
+    checkpoint = without_optimizer_aside(checkpoint, origin, target)
     return adapt_to_format(checkpoint, target, keep_previews=origin.format is not LERAS)
+
+
+def without_optimizer_aside(checkpoint: Checkpoint, origin: Location, target: Location) -> Checkpoint:
+    """Leave a Trainer's optimizer out of a single file, whose keys `load_state_dict` would otherwise refuse."""
+    weights = [part for part in checkpoint.parts.values() if part.role == "weights"]
+    is_joined = origin.has_optimizer_aside and not target.has_optimizer_aside and checkpoint.family is None
+    if not is_joined or len(weights) != 1 or checkpoint.is_lone_part:
+        return checkpoint
+    log.warning("The optimizer is left out of a single file. Give a folder to keep it, or `convert --part` for each.")
+    return checkpoint.with_parts(weights)
 
 
 def describe_omitted(checkpoint: Checkpoint) -> str:

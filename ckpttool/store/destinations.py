@@ -99,9 +99,13 @@ def file_destination(path: Path, to: str | None = None) -> Location:
         if format is SAFETENSORS and is_index_name(path):
             return Shards.at(path)
         # Writing one file over shards must also remove them, in the same commit.
-        if format is SAFETENSORS and path.suffix == UNSHARDED and (shards := Shards.at(path, sys.maxsize)).is_in_use:
-            return shards
-        return FileSet.at(path, format)
+        file, shards = FileSet.at(path, format), Shards.at(path, sys.maxsize)
+        if format is SAFETENSORS and path.suffix == UNSHARDED:
+            # A Hugging Face folder's history is under the shards' prefix, and its weights must not start a second.
+            has_only_that = shards.prefix.history.is_dir() and not file.prefix.history.is_dir()
+            if shards.is_in_use or (has_only_that and HuggingFaceFolder.named_by(path) and not file.link):
+                return shards
+        return file
 
 
 def _format_for(path: Path, to: str | None) -> Format:

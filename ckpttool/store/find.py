@@ -3,6 +3,7 @@
 The path may be a file or a folder, may lead into a zip, and may end in `@REF` to name an entry of a model's history.
 """
 
+import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -18,8 +19,8 @@ from ckpttool.formats.signatures import is_zip
 from ckpttool.formats.source import Source, list_folder, read_errors
 from ckpttool.formats.zips import ZipPath
 from ckpttool.store.destinations import AnyPath, file_destination
-from ckpttool.store.history import Entry, find_entry, has_history, list_entries
-from ckpttool.store.locations import locations_at
+from ckpttool.store.history import Entry, entries_named, find_entry, has_history, list_entries
+from ckpttool.store.locations import arrangements_at
 from ckpttool.store.locations.file_set import FileSet, current_file
 from ckpttool.store.locations.hugging_face import HuggingFaceFolder
 from ckpttool.store.locations.location import Location, with_retries
@@ -31,6 +32,8 @@ from ckpttool.text import some_of
 
 # A path that does not exist may still name a lost model, a TensorFlow checkpoint or shards, by one of these.
 _IMPLIED_ENDINGS = ("", SIDECAR, ".index", ".index.json")
+
+log = logging.getLogger(__name__)
 
 
 def find_checkpoint(
@@ -58,7 +61,7 @@ def find_checkpoint(
         if is_healthy is None:
             raise _entry_is_read_only(path)
         base, ref = reference
-        return find_entry(_find_by_history(base, model), ref, is_healthy).location
+        return find_entry(history_with(_find_by_history(base, model), ref), ref, is_healthy).location
     if purpose == "history":
         return _find_by_history(path, model)
     try:
@@ -98,15 +101,27 @@ def _find_all(path: Path, model: str | None) -> list[Location]:
     def search() -> list[Location]:
         with read_errors(path):
             place = _enter_zip(as_listed(path))
-            if not (found := locations_at(place)):
+            arrangements = arrangements_at(place)
+            if not (found := next(arrangements, [])):
                 raise InputError(f"{place}: the folder holds no model. {_where_else(place)}")
-            if model is None or not place.is_dir():
+            if not place.is_dir():
                 return found
-            if chosen := _named(found, model):
+            if model is None:
+                _note_hidden_pytorch(place, found)
+                return found
+            if chosen := _named(found, model) or next(filter(None, (_named(each, model) for each in arrangements)), []):
                 return chosen
             raise InputError(f"{place}: there is no model {model!r}. Pick one with --model: {_choices(found)}.")
 
     return with_retries(search)
+
+
+def _note_hidden_pytorch(folder: Path, found: list[Location]) -> None:
+    """Say so if a folder opens as something other than the `.bin` that `from_pretrained` would load."""
+    for hidden in HuggingFaceFolder.find_pytorch(folder):
+        if hidden not in found and not found[0].has_file_per_part:
+            message = "%s: this opens %s. For the PyTorch weights beside that, add --model %s."
+            log.warning(message, folder, _choices(found), hidden.full_name, extra={"once": True})
 
 
 def _only_one(path: Path, found: list[Location]) -> Location:
@@ -196,10 +211,26 @@ def _find_by_history(path: Path, model: str | None) -> Location:
 
 def other_history(location: Location) -> Path | None:
     """Return the second history folder of a safetensors checkpoint that has been both one file and shards."""
+    other = _other_form(location)
+    return other.prefix.history if other else None
+
+
+def history_with(location: Location, ref: str) -> Location:
+    """Return `location` or, if only its second history has the entry `ref`, the same file under that history.
+
+    A Hugging Face folder and its `model.safetensors` alone each have a history, and a label must stay within reach.
+    """
+    other = _other_form(location)
+    if other is None or not _is_unsharded(other) or not other.files() or entries_named(list_entries(location), ref):
+        return location
+    return other if entries_named(list_entries(other), ref) else location
+
+
+def _other_form(location: Location) -> Location | None:
     if location.format is not SAFETENSORS:
         return None
     forms = _histories_of(location.path if _is_unsharded(location) else location.prefix.path(UNSHARDED))
-    return next((form.prefix.history for form in forms if not form.prefix.is_same(location.prefix)), None)
+    return next((form for form in forms if not form.prefix.is_same(location.prefix)), None)
 
 
 def _is_unsharded(location: Location) -> bool:

@@ -108,16 +108,20 @@ def find_entry(location: Location, ref: str, is_healthy: Callable[[Entry], bool]
         if healthy := next(filter(is_healthy, entries), None):
             return healthy
         raise InputError(f"{location.path}: no entry of its history is healthy. `ckpt repair` may still help.")
+    if not (matches := entries_named(entries, ref)):
+        ids = some_of([entry.id for entry in entries], 5)
+        raise InputError(f"{location.path}: its history has no id, label or iteration {ref!r}. `ckpt log` shows {ids}.")
+    return matches[0] if len(matches) == 1 else next(filter(is_healthy, matches), matches[0])
+
+
+def entries_named(entries: list[Entry], ref: str) -> list[Entry]:
+    """Return the entries with this id, or else this label, or else this iteration."""
     digits = re.sub("[,_]", "", ref).lstrip("0")
-    matches = (
+    return (
         [entry for entry in entries if entry.id == ref]
         or [entry for entry in entries if entry.label == ref]
         or [entry for entry in entries if entry.iteration and str(entry.iteration) == digits]
     )
-    if not matches:
-        ids = some_of([entry.id for entry in entries], 5)
-        raise InputError(f"{location.path}: its history has no id, label or iteration {ref!r}. `ckpt log` shows {ids}.")
-    return matches[0] if len(matches) == 1 else next(filter(is_healthy, matches), matches[0])
 
 
 def best_entry(location: Location, conditions: str) -> Entry | None:

@@ -7,7 +7,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from ckpttool import DamageError, WorkError, convert, limits, open_checkpoint, save_checkpoint
+from ckpttool import DamageError, WorkError, convert, diff, history, limits, open_checkpoint, save_checkpoint
 from ckpttool.store.transaction import commit
 from tests.helpers import tree
 
@@ -180,6 +180,23 @@ def test_restoring_a_copy_of_just_the_weights_keeps_the_config(ckpt, hub):
     assert sorted(files(hub)) == sorted([*SMALL, "config.json", "model.safetensors"])
 
 
+def test_the_folder_and_its_weights_share_a_history(ckpt, hub):
+    ckpt("snapshot", hub)
+    assert convert(hub / FORMS[0], hub / FORMS[0], force=True).kept == "s2"
+    assert len(history(hub)) == 2
+
+
+def test_a_label_on_the_weights_alone_outlasts_a_change_of_the_folder(ckpt, tmp_path):
+    (hub := tmp_path / "hub").mkdir()
+    save_file(WEIGHTS, hub / FORMS[0])
+    ckpt("snapshot", hub, "--label", "mine")  # without a config, or by 0.1.0, this keeps just the file
+    ckpt("convert", pretrained(hub), hub, "--dtype", "float16", "--force")
+    ckpt("convert", f"{hub}@mine", tmp_path / "model.safetensors")
+    assert_holds(tmp_path)
+    ckpt("restore", hub, "mine")
+    assert_holds(hub)
+
+
 def test_a_snapshot_brings_back_a_deleted_model(ckpt, hub):
     before = files(hub)
     ckpt("snapshot", hub)
@@ -320,7 +337,7 @@ def test_a_trainers_folder_is_one_checkpoint(ckpt, trainer):
 
 
 def test_a_trainers_folder_converts_to_one_that_resumes(ckpt, trainer, out):
-    ckpt("convert", trainer, out, "--dtype", "float16")
+    assert "optimizer.pt" in ckpt("convert", trainer, out, "--dtype", "float16").out
     assert_holds(out, load_file(trainer / "model.safetensors"), torch.float16)
     assert_same_optimizer(trainer, out)
     assert files(out).keys() == files(trainer).keys()
@@ -336,7 +353,7 @@ def test_without_its_optimizer(ckpt, trainer, out, tmp_path):
 
 def test_casting_its_weights_by_their_file_keeps_the_optimizer(ckpt, trainer):
     before, file = files(trainer), trainer / "model.safetensors"
-    ckpt("convert", file, file, "--dtype", "float16", "--force")
+    assert convert(file, file, dtype="float16", force=True).path == file
     assert {name for name in before if files(trainer)[name] != before[name]} == {"config.json", file.name}
 
 
@@ -354,6 +371,81 @@ def test_a_cut_file_of_a_trainer_is_found(ckpt, trainer, name, code):
     os.truncate(trainer / name, (trainer / name).stat().st_size // 2)
     [finding] = json.loads(ckpt("verify", trainer, "--json", code=1).out)["findings"]
     assert (finding["code"], finding["file"]) == (code, name)
+
+
+@pytest.mark.parametrize("name", ["optimizer.pt", "trainer_state.json"])
+def test_its_weights_do_not_need_a_cut_file(ckpt, trainer, tmp_path, name):
+    os.truncate(trainer / name, (trainer / name).stat().st_size // 2)
+    assert f"{name}: left out" in ckpt("convert", trainer, tmp_path / "model.safetensors").err
+    assert_holds(tmp_path, load_file(trainer / "model.safetensors"))
+    before = files(trainer)
+    ckpt("convert", trainer, trainer, "--dtype", "float16", "--force")
+    assert (files(trainer).keys(), files(trainer)[name]) == (before.keys(), before[name])
+
+
+def test_a_single_file_has_the_bare_keys_of_its_weights(ckpt, trainer, tmp_path):
+    weights = load_file(trainer / "model.safetensors")
+    assert "optimizer is left out" in ckpt("convert", trainer, tmp_path / "a.safetensors").err
+    ckpt("average", trainer, trainer, "--output", tmp_path / "b.safetensors")
+    for name in ("a.safetensors", "b.safetensors"):
+        assert_holds(tmp_path, weights, pattern=name)
+    ckpt("convert", trainer, tmp_path / "c.pt")
+    torch.nn.Linear(2, 3).load_state_dict(torch.load(tmp_path / "c.pt", weights_only=True))
+    ckpt("convert", trainer, both := tmp_path / "d.safetensors", "--part", "model", "--part", "optimizer")
+    assert {key.partition("/")[0] for key in load_file(both)} >= {"model", "optimizer"}
+
+
+def test_diff_takes_a_copy_of_its_weights_for_equal(ckpt, trainer, tmp_path):
+    ckpt("diff", trainer, trainer / "model.safetensors")
+    other = shutil.copytree(trainer, tmp_path / "checkpoint-6")
+    save_file({key: -each for key, each in load_file(trainer / "model.safetensors").items()}, other / FORMS[0])
+    assert {each.name for each in diff(trainer, other).differing} == {"weight", "bias"}
+
+
+def test_model_picks_among_a_trainers_safetensors(trainer):
+    save_file(WEIGHTS, trainer / "ema.safetensors")
+    assert open_checkpoint(trainer, model="ema").parameters == 1003
+    assert open_checkpoint(trainer, model="model.safetensors").parameters == 9
+
+
+def test_a_bin_does_not_hide_other_safetensors(ckpt, tmp_path):
+    folder = pretrained(tmp_path / "hub", "pytorch_model.bin")
+    save_file({"w": torch.ones(2)}, folder / "model.fp16.safetensors")
+    assert "--model pytorch_model.bin" in ckpt("inspect", folder).err
+    assert [open_checkpoint(folder, model=name).parameters for name in (None, "pytorch_model.bin")] == [2, 1003]
+
+
+def test_what_is_left_of_tensorflow_does_not_hide_a_bin(tmp_path):
+    folder = write(pretrained(tmp_path / "hub", FORMS[1]), {"checkpoint": 'model_checkpoint_path: "gone.ckpt"'})
+    assert open_checkpoint(folder).parameters == 1003
+
+
+def test_ls_lists_a_clone_without_its_large_files(ckpt, tmp_path):
+    write(tmp_path, {FORMS[1]: f"version https://git-lfs.github.com/spec/v1\noid sha256:{'a' * 64}\nsize 9999\n"})
+    [listed] = json.loads(ckpt("ls", tmp_path, "--json").out)["checkpoints"]
+    assert "Git LFS pointer" in listed["error"]
+
+
+def test_a_cast_in_place_leaves_the_bin_beside_the_safetensors(ckpt, tmp_path):
+    before = files(hub := pretrained(tmp_path / "hub", *FORMS[:2]))
+    ckpt("convert", hub, hub, "--dtype", "float16", "--force")
+    assert {name for name in before if files(hub)[name] != before[name]} == {"config.json", FORMS[0]}
+    ckpt("restore", hub, "s1")
+    assert files(hub) == before
+
+
+def test_a_file_is_cast_in_place_beside_a_config_that_is_not_json(ckpt, hub):
+    file = write(hub, {"config.json": "// mine"}) / FORMS[0]
+    assert "left as it is" in ckpt("convert", file, file, "--dtype", "float16", "--force").err
+    assert_holds(hub, dtype=torch.float16)
+
+
+def test_ls_shows_the_hubs_cache_by_its_names(ckpt, tmp_path):
+    snapshot = pretrained(tmp_path / "models--a--b" / "snapshots" / "abc", FORMS[0])
+    (blobs := tmp_path / "models--a--b" / "blobs").mkdir()
+    (snapshot / FORMS[0]).symlink_to((snapshot / FORMS[0]).rename(blobs / ("f" * 64)))
+    [listed] = json.loads(ckpt("ls", tmp_path, "--json").out)["checkpoints"]
+    assert (listed["path"], listed["bytes"]) == (str(snapshot / FORMS[0]), (blobs / ("f" * 64)).stat().st_size)
 
 
 def test_a_huge_step_takes_little_memory(trainer, monkeypatch):

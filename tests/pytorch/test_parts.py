@@ -233,4 +233,6 @@ def test_a_damaged_port(port):
 def test_a_pth_file_beside_a_models_own_files_is_not_a_port(model, tmp_path):
     shutil.copy(saved(tmp_path, {"w": W}), model / "tiny_SAEHD_encoder.pth")
     shutil.copy(tmp_path / "m.pt", model / "vae_encoder.pth")
+    shutil.copy(tmp_path / "m.pt", model / "old_SAEHD_encoder.pth")
     assert ckpttool.inspect(model).format == "leras"
+    assert list(ckpttool.inspect(model, model="old").checkpoint.parts) == ["encoder"]

@@ -11,7 +11,7 @@ from rich.filesize import decimal
 from ckpttool.cli.command import DESTINATION, PATH, Command, force_option, json_option, model_option, void_dtype_option
 from ckpttool.cli.terminal import print_json, progress_bar, say
 from ckpttool.cli.views.history import print_kept
-from ckpttool.formats.hugging_face import WEIGHT_FILES
+from ckpttool.formats.hugging_face import MODEL_FILES, WEIGHT_FILES
 from ckpttool.formats.registry import format_title, writable_formats
 from ckpttool.jobs.convert import Conversion, convert
 from ckpttool.text import quantity, some_of
@@ -113,9 +113,10 @@ def _print_result(done: Conversion, *, was_cast: bool) -> None:
     size = f"{quantity(done.tensors, 'tensor')}, {decimal(done.nbytes)}"
     say(f"Wrote {what} ({format_title(done.format)}{shards}, {size}).")
     if done.path.is_dir() and done.format != "leras":
-        others = [
-            path.relative_to(done.path).as_posix() for path in done.files if not WEIGHT_FILES.fullmatch(path.name)
+        beside = [
+            path for path in done.files if MODEL_FILES.fullmatch(path.name) or not WEIGHT_FILES.fullmatch(path.name)
         ]
+        others = [path.relative_to(done.path).as_posix() for path in beside]
         say(f"Beside the weights: {some_of(others, 5) or 'no other file'}.")
     if done.largest_error_in:
         say(f"The largest rounding error is {done.largest_error:.3g}, in {done.largest_error_in}.")

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Self
 
@@ -36,15 +37,15 @@ class FileSet(Location):
     def find(cls, path: Path) -> list[Location]:
         """Ask each format in turn for the checkpoints at `path`. For a file that none claims, raise an error."""
         is_folder = path.is_dir()
+        main_file = cache(lambda: None if is_folder else current_file(path))  # not needed if a format locates it
         for format in registry.FORMATS:
             if found := format.locate(path):
                 return [cls.at(each, format) for each in found]
-            main = None if is_folder else current_file(path)
-            if main and format.recognises(Source.at(main)):
+            if (main := main_file()) and format.recognises(Source.at(main)):
                 return [cls.at(path, format)]
         if is_folder:
             return []
-        raise unrecognised(Source.at(current_file(path) or path))
+        raise unrecognised(Source.at(main_file() or path))
 
     @property
     def path(self) -> Path:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import ClassVar, Self
 
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import DamageError, InputError
@@ -47,14 +47,19 @@ class HuggingFaceFolder(Location):
         source: The folder from which they are copied, if it is another.
         shard_bytes: As in `Shards`.
         dtype: The type to which the weights have been cast, for the config.
-        is_target: Whether a user gave the folder as a destination.
+        is_named_by_folder: Whether a user gave the folder as a destination, or else its weights' file. None for a
+            folder that was found.
+        skips_damage: Whether a Trainer's optimizer or state is left out if it cannot be read.
     """
 
     companions: tuple[str, ...] | None = None
     source: Prefix | None = None
     shard_bytes: int | None = None
     dtype: str | None = None
-    is_target: bool = False
+    is_named_by_folder: bool | None = None
+    skips_damage: bool = False
+
+    has_optimizer_aside: ClassVar[bool] = True
 
     @classmethod
     def at(cls, prefix: Prefix) -> Self:
@@ -80,15 +85,21 @@ class HuggingFaceFolder(Location):
 
     @classmethod
     def find(cls, path: Path) -> list[Location]:
-        """Return a folder's model, and any safetensors under other names, such as a variant's."""
-        if (location := cls.of(path)) is None:
+        """Return a folder's model if it is safetensors, and any under other names, such as a variant's."""
+        if (location := cls.of(path)) is None or location.format is not SAFETENSORS:
             return []
         found = Shards.find(path)
         own = {location.weights_path.name, *map(location.prefix.name, location._shards.files())}
-        others = [each for each in found if each.path.name not in own]
-        if len(found) - len(others) > 1:  # one file and shards, either of which may be the newer
+        merged: list[Location] = [location if each.path.name in own else each for each in found]
+        if merged.count(location) > 1:  # one file and shards, either of which may be the newer
             return found
-        return [location] if location.is_of_trainer else [location, *others]
+        return merged if location in merged else [location, *merged]
+
+    @classmethod
+    def find_pytorch(cls, path: Path) -> list[Location]:
+        """Return a folder's model if it is stored only as `.bin`."""
+        location = cls.of(path)
+        return [location] if location and location.format is PYTORCH else []
 
     @classmethod
     def named_by(cls, file: Path, *, or_variant: bool = False) -> Self | None:
@@ -113,7 +124,12 @@ class HuggingFaceFolder(Location):
 
     @property
     def path(self) -> Path:
-        return self.prefix.folder if self.is_target or self.is_of_trainer else self.weights_path
+        is_folder = self.is_of_trainer if self.is_named_by_folder is None else self.is_named_by_folder
+        return self.prefix.folder if is_folder else self.weights_path
+
+    @property
+    def full_name(self) -> str:
+        return self.weights_path.name
 
     @property
     def weights_path(self) -> Path:
@@ -142,6 +158,9 @@ class HuggingFaceFolder(Location):
 
     def moved_to(self, prefix: Prefix) -> Self:
         return self.at(prefix)
+
+    def for_reading(self) -> Self:
+        return replace(self, skips_damage=True)
 
     def covering(self, suffixes: Collection[str]) -> Location:
         names = tuple(suffix.removeprefix(BESIDE) for suffix in suffixes if suffix.startswith(BESIDE))
@@ -199,7 +218,11 @@ class HuggingFaceFolder(Location):
                 checkpoint = _with_optimizer(checkpoint, Source.at(listing[OPTIMIZER]))
             except DamageError as error:
                 damage[OPTIMIZER_PART] = error
-        return ReadResult(checkpoint, damage)
+        if not self.skips_damage:
+            return ReadResult(checkpoint, damage)
+        for skipped in damage.values():
+            log.warning("%s: left out, as %s.", skipped.path, skipped.cause, extra={"once": True})
+        return ReadResult(checkpoint)
 
     def read_state(self) -> Checkpoint:
         path = current_path(self.prefix, BESIDE + TRAINER_STATE)
@@ -222,7 +245,7 @@ class HuggingFaceFolder(Location):
 
     def copy_to(self, folder: Path, checkpoint: Checkpoint) -> Self:
         """Return the location for writing `checkpoint` to `folder`, together with this folder's small files."""
-        target = replace(self, prefix=self.prefix.within(folder), is_target=True)
+        target = replace(self, prefix=self.prefix.within(folder), is_named_by_folder=True)
         if target.prefix.is_same(self.prefix):
             return target
         weights = [path for path in self.files().values() if not hf.MODEL_FILES.fullmatch(path.name)]
@@ -233,14 +256,21 @@ class HuggingFaceFolder(Location):
     def for_cast(self, dtype: str) -> Self | None:
         """Return the location for casting just the weights in place, or None if the config can stay as it is."""
         listing = self._listing()
-        if CONFIG not in listing or not hf.states_other_dtype(Source.at(listing[CONFIG]), dtype):
+        try:
+            if CONFIG not in listing or not hf.states_other_dtype(Source.at(listing[CONFIG]), dtype):
+                return None
+        except DamageError as error:  # any program may have a config.json of its own
+            log.warning("%s: left as it is, as %s.", error.path, error.cause)
             return None
-        return replace(self, companions=tuple(self._own_companions(listing)), dtype=dtype)
+        return replace(self, companions=tuple(self._own_companions(listing)), dtype=dtype, is_named_by_folder=False)
 
     def contents(self, checkpoint: Checkpoint) -> dict[str, Content]:
         source, listing, names = self.source or self.prefix, self._listing(), self.companions
         if names is None:
-            names = _needed_by(checkpoint, self._own_companions(listing))
+            names = tuple(self._own_companions(listing))
+            # An optimizer that could not be read is missing from the checkpoint, but not by the user's choice.
+            if OPTIMIZER in listing and OPTIMIZER_PART in self._read().checkpoint.parts:
+                names = _needed_by(checkpoint, names)
         paths = {name: current_path(source, BESIDE + name) or source.folder / name for name in names}
         contents = {name: copy_of(path) for name, path in paths.items()}
         if self.dtype and CONFIG in paths:
@@ -257,6 +287,9 @@ class HuggingFaceFolder(Location):
             )
         if self.format is SAFETENSORS:
             weights, replaced = self._shards.contents(checkpoint), self._pytorch_files(listing)
+            if self.source is None and self._has_safetensors():  # the .bin files were not read, so they stay
+                contents |= {name: copy_of(listing[name]) for name in replaced}
+                replaced = []
         else:
             whole, _index = self._pytorch_names
             weights = {BESIDE + whole: self._as_pytorch(checkpoint, whole)}

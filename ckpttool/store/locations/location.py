@@ -63,6 +63,8 @@ class Location(ABC):
 
     has_file_per_part: ClassVar[bool] = False
     """Whether each part, and the state, is a file of its own that is named after the model and can be lost alone."""
+    has_optimizer_aside: ClassVar[bool] = False
+    """Whether any optimizer is in a file of its own, without which other programs load the weights."""
 
     @property
     @abstractmethod
@@ -132,6 +134,10 @@ class Location(ABC):
     def owns(self, path: Path) -> bool:
         """Return whether a save here may replace or remove the file at `path`."""
         return self.prefix.owns(path)
+
+    def for_reading(self) -> Self:
+        """Return a location that reads on, with a notice, past damage to files that the weights do not need."""
+        return self
 
     def whole_model(self) -> "Location":
         """Return the model to which this file belongs if it is one part of a model, or else this location."""

@@ -33,20 +33,21 @@ class PortFolder(ModelFolder):
     def find(cls, path: Path) -> list[Location]:
         """Return what `ModelFolder.find` does, with each model that has only .pth files as a `PortFolder`."""
         found = ModelFolder.find(path)
-        if not (found or path.is_dir()):
+        if not found:
             return []
         folder = path if path.is_dir() else path.parent
-        if not (ports := _ports_in(folder)):
-            return found
-        ports = {stem: parts for stem, parts in ports.items() if not models_in(folder).get(stem)}
-        stems = [each.prefix.stem for each in found]
-        if path.is_dir():  # a port that has lost its data.dat is known only by its .pth files
-            stems = sorted({*filter(None, stems), *ports}) or stems
-        return [(cls if stem in ports else ModelFolder)(Prefix(folder, stem)) for stem in stems]
+        ports = {stem for stem in _ports_in(folder) if not models_in(folder).get(stem)}
+        return [cls(each.prefix) if each.prefix.stem in ports else each for each in found]
+
+    @classmethod
+    def find_without_state(cls, path: Path) -> list[Location]:
+        """Return the ports in a folder that have lost their `data.dat`, and are known only by their .pth files."""
+        stems = _ports_in(path) if path.is_dir() else {}
+        return [cls(Prefix(path, stem)) for stem in sorted(stems) if stem not in models_in(path)]
 
     @property
     def needs_model_flag(self) -> bool:
-        return len(self.find(self.path)) > 1
+        return len(self.find(self.path) + self.find_without_state(self.path)) > 1
 
     def part_path(self, name: str) -> Path:
         return self.prefix.path(f"_{name}{_ENDING}")

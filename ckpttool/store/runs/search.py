@@ -159,7 +159,7 @@ class _Search:
                 if entry.is_symlink() or (entry.is_dir() and disk.is_link(folder / entry.name)):
                     self.links.append(link := folder / entry.name)
                     # Hugging Face's cache names its files by links. One such as last.ckpt would count twice.
-                    if os.path.isfile(link) and not link.resolve().is_relative_to(self.top.resolve()):  # noqa: PTH113
+                    if os.path.isfile(link) and not self._reaches(link.resolve()):  # noqa: PTH113
                         names.append(entry.name)
                 elif entry.is_file():
                     names.append(entry.name)
@@ -167,9 +167,18 @@ class _Search:
                     inner.append(folder / entry.name)
         return names, inner
 
+    def _reaches(self, file: Path) -> bool:
+        """Return whether the walk comes to this file, whose path has no links."""
+        return file.is_relative_to(self.top.resolve()) and not _is_hub_blobs(file.parent)
+
+
+def _is_hub_blobs(folder: Path) -> bool:
+    """Return whether this is where Hugging Face's cache keeps a repository's files, named by their hashes."""
+    return folder.name == "blobs" and (folder.parent / "snapshots").is_dir()
+
 
 def _is_passed_over(parent: Path, name: str) -> bool:
-    if name.startswith(".") or _OTHER_FOLDER.fullmatch(name):
+    if name.startswith(".") or _OTHER_FOLDER.fullmatch(name) or _is_hub_blobs(parent / name):
         return True
     # Users, too, give a folder a name like best_ckpt. ckpt's own holds nothing but these.
     own = {"history", "staging", "keeping", "state.json", "preview.png", "commit.json", "lock"}
@@ -209,6 +218,7 @@ def _among_files(folder: Path, names: list[str]) -> Iterator[RunCheckpoint]:
             if is_foreign:
                 is_recognised.setdefault(series, False)
             is_sure = name.lower().endswith(_SURE_ENDINGS) or (is_likely and not is_foreign)
+            is_sure = is_sure or HuggingFaceFolder.named_by(folder / name) is not None  # as in a clone without Git LFS
             unrecognised.append((RunCheckpoint(folder / name, (folder / name,), (), error, numbering), series, is_sure))
     for checkpoint, series, is_sure in unrecognised:
         if (is_sure or is_recognised.get(series)) and checkpoint.path.name not in claimed:
@@ -218,7 +228,7 @@ def _among_files(folder: Path, names: list[str]) -> Iterator[RunCheckpoint]:
 def _of_several_files(folder: Path, names: list[str]) -> Iterator[RunCheckpoint]:
     """Yield the checkpoints that are found by their folder, since any one of their files may be missing."""
     if any(name.endswith((".npy", ".dat")) for name in names):
-        for model in PortFolder.find(folder):
+        for model in PortFolder.find(folder) + PortFolder.find_without_state(folder):
             yield replace(_stored_at(model), numbering=None, is_live=bool(model.prefix.stem))
     if (TRAINER_STATE in names or OPTIMIZER in names) and (saved := HuggingFaceFolder.of(folder)):
         # It goes by the name of its weights, as the folder may be that of the whole run.
