@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TypeAlias, TypeVar
@@ -61,7 +62,9 @@ class WatchedModel:
     def __init__(self, location: Location) -> None:
         self._location, self.wants_stop = location, False
         self.description = Description.of(Checkpoint({}), location.path, is_watched=True)
-        iteration = location.read_summary().iteration
+        iteration = None
+        with suppress(InputError):  # the trainer may be rewriting the file
+            iteration = location.read_summary().iteration
         self._status = Status("starting", iteration or 0, 0, saved_iteration=iteration)
         self._history = LossHistory((), 0, Table(), np.empty((0, 0)))
         self._marks: list[Mark] = []
