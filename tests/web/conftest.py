@@ -2,7 +2,7 @@ import pytest
 
 from ckpttool.train import live_previews
 from tests.train import small
-from tests.web.serving import training
+from tests.web.serving import steady_model, training
 
 
 @pytest.fixture(autouse=True)
@@ -15,5 +15,5 @@ def quick(on_torch, monkeypatch):
 @pytest.fixture
 def run(tmp_path):
     """A client of a small model's run. The model is in `tmp_path / "model"`."""
-    with training(small.session(small.make(tmp_path))) as client:
+    with training(small.session(steady_model(tmp_path))) as client:
         yield client

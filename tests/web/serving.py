@@ -9,6 +9,13 @@ from types import SimpleNamespace
 from urllib.parse import urlencode, urlsplit
 
 from ckpttool import Observer, PageServer, watch
+from tests.train import small
+
+STEADY = {"lr": 1e-4}  # at its own rate the small model diverges, and a served run lasts for any number of steps
+
+
+def steady_model(folder):
+    return small.make(folder, **STEADY)
 
 
 class Client:

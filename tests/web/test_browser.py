@@ -11,7 +11,7 @@ from tests.helpers import FACE_PATHS, editing
 from tests.report.pages import HOSTILE, hostile_model
 from tests.report.test_browser import COLOURS, DESKTOP, PHONE, luminance, overflow
 from tests.train import small
-from tests.web.serving import eventually, training, watching
+from tests.web.serving import eventually, steady_model, training, watching
 
 expect.set_options(timeout=60_000)
 PIXELS = """() => {
@@ -76,6 +76,7 @@ def test_the_page_follows_a_run_and_each_button_does_what_it_says(tab, model):
         press(tab, "masked")
         assert pixels(tab)["face"] < first["face"]
         press(tab, "plain")
+        assert pixels(tab)["face"] == first["face"]
         press(tab, "Other faces")
         assert pixels(tab)["face"] != first["face"]
         tab.get_by_label("Earlier saves").fill("0")
@@ -101,7 +102,7 @@ def test_the_page_follows_a_run_and_each_button_does_what_it_says(tab, model):
 
 
 def test_a_lost_link_comes_back_and_a_hidden_tab_asks_nothing_but_learns_of_the_end(tab, tmp_path):
-    with training(small.session(small.make(tmp_path))) as client:
+    with training(small.session(steady_model(tmp_path))) as client:
         tab.goto(client.url)
         tab.goto(client.url.partition("?")[0])  # from here on by the cookie
         expect(tab.locator("#state")).to_have_text("Training")

@@ -17,7 +17,7 @@ from ckpttool.web import connections
 from tests.collapses import scripted
 from tests.helpers import exact
 from tests.train import small
-from tests.web.serving import Client, eventually, training
+from tests.web.serving import STEADY, Client, eventually, steady_model, training
 
 PNG = b"\x89PNG"
 READING = ["/", *(f"/api/{name}" for name in ("status", "preview.png", "run", "model", "curves", "saved.png", "end"))]
@@ -25,7 +25,7 @@ STEERING = ["/api/save", "/api/snapshot", "/api/stop"]
 
 
 def test_a_script_follows_and_steers_the_command(ckpt, tmp_path, monkeypatch):
-    model, seen = small.make(tmp_path), {}
+    model, seen = steady_model(tmp_path), {}
 
     def script(client):
         try:
@@ -55,11 +55,11 @@ def test_a_script_follows_and_steers_the_command(ckpt, tmp_path, monkeypatch):
 
 
 def test_a_run_that_was_followed_gives_the_same_bits(tmp_path):
-    with training(small.session(model := small.make(tmp_path / "followed")), pause=0.005) as client:
+    with training(small.session(model := steady_model(tmp_path / "followed")), pause=0.005) as client:
         for faces in range(3):
             assert client.ask("GET", "/api/preview.png", faces=faces).body[:4] == PNG
             assert client.json("POST", "snapshot", wait=100)["done"]
-    alone = small.trained(tmp_path / "alone", steps=client.result.result().steps)
+    alone = small.trained(tmp_path / "alone", options=STEADY, steps=client.result.result().steps)
     assert exact(small.values(model)) == exact(alone)
 
 
@@ -108,7 +108,7 @@ def test_bad_parameters_are_explained(run):
 
 
 def test_a_server_outlasts_a_run_and_shows_the_next(tmp_path):
-    session = small.session(small.make(tmp_path))
+    session = small.session(steady_model(tmp_path))
     with PageServer() as server:
         client, first = Client(server.url), session.train(steps=2, server=server)
         assert (client.status()["state"], client.json("POST", "stop")) == ("ended", {"state": "ended"})
@@ -182,7 +182,7 @@ def test_ipv6(tmp_path):
     except OSError:
         pytest.skip("this machine has no IPv6")
     with PageServer("[::1]:0") as server:
-        small.session(small.make(tmp_path)).train(steps=1, server=server)
+        small.session(steady_model(tmp_path)).train(steps=1, server=server)
         assert server.url.startswith("http://[::1]:")
         assert Client(server.url).status()["state"] == "ended"
 

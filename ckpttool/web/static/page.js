@@ -285,15 +285,11 @@ function choosePreview(changes) {
 function showPreviewChoice() {
   for (const button of $("views").children) button.ariaPressed = button.textContent === wanted.view;
   const place = model.saves.findIndex((iteration) => wanted.save !== null && iteration >= wanted.save);
-  const hidden = Boolean(model.no_preview) || model.saves.length <= (model.is_watched ? 1 : 0);
-  Object.assign($("earlier"), { hidden, max: model.saves.length, value: place < 0 ? model.saves.length : place });
+  $("slider").hidden = Boolean(model.no_preview) || model.saves.length <= (model.is_watched ? 1 : 0);
+  Object.assign($("earlier"), { max: model.saves.length, value: place < 0 ? model.saves.length : place });
 }
 
-$("faces").onclick = () => {
-  // Far apart, because neighbouring numbers would be the next batches of training.
-  const faces = model.is_watched ? wanted.faces + 1 : 1 + Math.floor(Math.random() * (model.face_sets - 1));
-  choosePreview({ faces: faces % model.face_sets, save: null });
-};
+$("faces").onclick = () => choosePreview({ faces: (wanted.faces + 1) % model.face_sets, save: null });
 $("earlier").oninput = ({ target }) => choosePreview({ view: "plain", faces: 0, save: model.saves[target.value] ?? null });
 $("sheet").onclick = () => $("sheet").classList.toggle("large");
 
