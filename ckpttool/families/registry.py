@@ -57,6 +57,11 @@ def family_for(checkpoint: Checkpoint, given: AnyFamily | None) -> type[Family]:
     family = require_family(given) if given else family_of(checkpoint)
     if family is None and (given := os.environ.get("CKPT_FAMILY")):
         family = require_family(given)
+        if family.name.lower() != checkpoint.family.lower():  # with the same layers, it would train unnoticed
+            raise InputError(
+                f"the model's family is {checkpoint.family}, but CKPT_FAMILY names {family.name}.",
+                remedy="Change the variable, or give --family MODULE:CLASS.",
+            )
     if family is None:
         raise InputError(
             f"ckpt cannot build the family {checkpoint.family}, only inspect and convert it.",
