@@ -31,6 +31,7 @@ from ckpttool.store import (
     list_entries,
     locked_transaction,
     progress_of,
+    require_space,
 )
 from ckpttool.train.control import Status
 from ckpttool.train.inference import run_model
@@ -203,7 +204,9 @@ class WatchedModel:
     def _keep_for_good(self, label: str | None) -> Entry:
         """Copy the newest healthy save to an entry that `watch` does not drop."""
         newest = self._require_newest()
+        sizes = [size for size, _ in newest.location.stamps().values()]
         with locked_transaction(self._location):
+            require_space(self._location.prefix.sidecar, sum(sizes) + max(sizes, default=0))  # as `watch` does
             draft = draft_copy(newest.location, owner=self._location)
             entry = draft.commit("snapshot", progress_of(draft.location), label=label)
         self._status = replace(self._status, snapshot=entry)

@@ -165,8 +165,9 @@ class Writer:
             return True
 
     def snapshot(self, label: str | None) -> Entry:
-        """Copy the live files into the history."""
+        """Copy the live files into the history, unless that would leave no room for the next save."""
         with self._exclusively(), transaction(self.prefix, self.location.path):
+            disk.require_space(self.prefix.sidecar, 2 * sum(size for size, _ in self.stamps.values()))
             draft = draft_copy(self.location)
             if not self._is_unchanged():
                 raise WorkError(f"{self.location.path}: another program changed the model, so no snapshot was taken.")

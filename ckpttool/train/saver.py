@@ -14,7 +14,7 @@ from typing import Any
 from ckpttool.checkpoint import Checkpoint
 from ckpttool.errors import CkptError, WorkError
 from ckpttool.segments import DeadOutputs, TrainingRecord
-from ckpttool.store import Entry, Writer, progress_of
+from ckpttool.store import Entry, Writer, progress_of, require_space
 from ckpttool.train.best_save import SaveScorer
 from ckpttool.train.control import RunControl
 from ckpttool.train.guard import CollapseGuard, OnCollapse
@@ -146,12 +146,14 @@ class Saver:
         if not (is_on_time or self._is_overdue or (self._is_asked and self._in_flight is None)):
             return
         self._wait()
+        if not (is_on_time or self._is_overdue) and (shortage := self._lack_of_space()):
+            self._refuse_requests(shortage)  # a failed save would end the run, and lose its steps since the last one
+            return
         self._is_overdue = not self.guard.may_save()
         if not self._is_overdue:
             self._start(background=self._settings.background and has_room_for(self._live.nbytes))
         elif self.guard.collapse:  # a mere spike is over, or suspected of being a collapse, within a few steps
-            self._control.save_requests.refuse_waiting(_HELD_BACK)
-            self._control.snapshot_requests.refuse_waiting(_HELD_BACK)
+            self._refuse_requests(_HELD_BACK)
         if is_on_time:
             self._schedule.restart()
 
@@ -174,6 +176,19 @@ class Saver:
     @property
     def _is_asked(self) -> bool:
         return bool(self._control.save_requests or self._control.snapshot_requests)
+
+    def _refuse_requests(self, reason: str) -> None:
+        self._control.save_requests.refuse_waiting(reason)
+        self._control.snapshot_requests.refuse_waiting(reason)
+
+    def _lack_of_space(self) -> str | None:
+        """Return why the disk cannot take a save, if it is too full."""
+        on_disk = sum(size for size, _ in self._writer.stamps.values())  # includes the history and the stored faces
+        try:
+            require_space(self._writer.prefix.sidecar, max(on_disk, self._live.nbytes))
+        except OSError as error:
+            return f"There is no room for a save: {error.strerror}. Free some space before the next one is due."
+        return None
 
     def _start(self, *, background: bool) -> None:
         """Save the current state unless it is saved already, and then answer the requests that are waiting."""

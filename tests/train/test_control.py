@@ -1,7 +1,9 @@
 """Following and steering a run through its `RunControl`."""
 
 import errno
+import shutil
 from itertools import count
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -90,6 +92,19 @@ def test_a_failed_snapshot_or_preview_does_not_end_the_run(tmp_path, monkeypatch
     for request in requests:
         with pytest.raises(WorkError, match="No space left"):
             request.result(0)
+
+
+def test_a_request_neither_ends_a_run_on_a_full_disk_nor_takes_the_room_of_its_next_save(tmp_path, monkeypatch):
+    session, disk = small.session(model := small.make(tmp_path)), SimpleNamespace(total=1, free=0)
+    size = sum(path.stat().st_size for path in model.rglob("*") if path.is_file())
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: disk)
+    script = Script(
+        {2: session.control.save, 3: lambda: setattr(disk, "free", 1.8 * size), 4: session.control.snapshot}
+    )
+    assert session.train(until=6, observer=script, background=False).saves == 2
+    assert "no room for a save" in str(script.results[2].exception(0))
+    assert "No snapshot was taken" in str(script.results[4].exception(0))
+    assert [each.reason for each in history(model)] == ["training", "replaced"]
 
 
 def test_a_failed_save_fails_its_request_and_the_run(tmp_path, monkeypatch):

@@ -1,6 +1,8 @@
 """`watch` with a server, beside a stand-in for DeepFaceLab."""
 
 import os
+import shutil
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -92,6 +94,13 @@ def test_a_bad_save_is_shown_and_a_snapshot_keeps_the_last_good_one(tmp_path):
         eventually(lambda: not client.json("GET", "run")["warnings"])
         assert client.json("GET", "curves")["marks"] == [{"iteration": 100, "kind": "save"}]
     assert [(each.reason, iteration_in(each.path)) for each in history(tmp_path)] == [("watch", 100), ("snapshot", 100)]
+
+
+def test_a_snapshot_leaves_room_for_the_trainers_next_save(tmp_path, monkeypatch):
+    with watching(deepfacelab_saves(tmp_path, 100, losses=CALM)) as client:
+        [entry] = eventually(lambda: history(tmp_path))
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=1, free=entry.nbytes + 1))
+        assert "Free some space" in client.json("POST", "snapshot", 409, wait=100)["error"]
 
 
 def test_the_command_exits_with_0_when_the_page_stops_it(ckpt, tmp_path, monkeypatch):
