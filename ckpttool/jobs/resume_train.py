@@ -33,7 +33,7 @@ from ckpttool.train.batches import batch_source, data_digest
 from ckpttool.train.best_save import SaveScorer
 from ckpttool.train.control import RunControl
 from ckpttool.train.guard import OnCollapse
-from ckpttool.train.last_data import last_data, remember_data
+from ckpttool.train.last_data import last_data, remember_data, state_digest
 from ckpttool.train.live_model import LiveModel
 from ckpttool.train.monitor import LossMonitor
 from ckpttool.train.observer import Observer, Outcome
@@ -123,8 +123,6 @@ class Session:
         self._family, self._shuffle = family, shuffle
         self._data = [Path(each) if each else None for each in (src, dst, data)]
         self._path, self._location = Path(path), find_source(path, model)
-        if not any(self._data):
-            self._data = last_data(self._location)
         self._stamps = self._location.stamps()
         self._start = _Start(self._location, options or {}, reinit)
         self._may_change_engine = requested_name(engine) == "auto" and is_installed("tensorflow")
@@ -259,8 +257,9 @@ class Session:
             stack.enter_context(control.running(first, last, target if writer else None, is_saved=started_here))
             if writer:
                 stack.enter_context(answering_requests(target, control.snapshot))
-            for location in (self._location, target):
-                remember_data(location, self._data)
+            digests = [self._stored_digest, self._live.monitor.record.segments[-1].conditions]
+            remember_data(target, self._data, digests, replace=True)
+            remember_data(self._location, self._data, digests, replace=False)  # `output` leaves that model as it is
             if server:
                 server.show(TrainedRun(control, self._live, target.path))
 
@@ -294,6 +293,9 @@ class Session:
         """Load the model with the changes in `start`, and open its data."""
         location, options, reinit, placement = start.location, start.options, start.reinit, self._placement
         stored = read_for_loading(location, options, reinit)
+        self._stored_digest = state_digest(stored)
+        if not any(self._data):
+            self._data = last_data(location, stored)
         with use_engine(placement.engine), tensorflow_use_explained():
             loaded = load_weights(stored, location, options=options, reinit=reinit, seed=seed, family=self._family)
             if self.engine != "tensorflow":

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ckpttool import InputError, Observer, WorkError, history, open_checkpoint, snapshot
+from ckpttool import InputError, Observer, Session, WorkError, history, open_checkpoint, restore, snapshot
 from ckpttool.store import answering_requests, find_checkpoint, snapshot_requests, write_lock
 from ckpttool.train.requests import Requests
 from tests.helpers import tree
@@ -41,6 +41,28 @@ def test_a_model_remembers_its_data_outside_its_folder(ckpt, own, tmp_path, monk
     assert "moved.npz" in ckpt("resume-train", own, "--steps", 1).err
 
 
+def test_data_is_remembered_for_a_model_and_not_for_its_place(own, tmp_path):
+    def remembered():
+        return Session(own, family=small.FAMILY)._data[2]
+
+    data, other = own.parent / "data.npz", small.make(tmp_path / "other", scale=2, lr=1e-5)
+    first = small.session(own).train(steps=1).kept
+    small.session(own, options={"batch_size": 4}).train(steps=1)
+    Session(own, family=small.FAMILY, data=other.parent / "data.npz").train(steps=1, output=tmp_path / "branch")
+    assert remembered() == data
+    restore(own, first)
+    assert remembered() == data
+
+    small.session(other).train(steps=1)
+    shutil.copytree(other, own, dirs_exist_ok=True)
+    with pytest.raises(InputError, match=r"not the model that last trained here.*--data .*private name"):
+        remembered()
+
+
+class Twin(small.Small):
+    pass
+
+
 def test_the_family_variable_yields_to_the_flag_and_to_a_built_in_family(ckpt, own, model, monkeypatch):
     assert "CKPT_FAMILY" in ckpt("edit", own, "--set", "lr=0.1", code=2).err
     monkeypatch.setenv("CKPT_FAMILY", small.FAMILY)
@@ -51,6 +73,8 @@ def test_the_family_variable_yields_to_the_flag_and_to_a_built_in_family(ckpt, o
     ckpt("edit", own, "--set", "lr=0.2", "--family", small.FAMILY)
     ckpt("edit", model, "--set", "batch_size=4")
     assert "no.such" in ckpt("edit", own, "--set", "lr=0.3", code=2).err
+    monkeypatch.setenv("CKPT_FAMILY", f"{__name__}:Twin")
+    assert "is Small, but CKPT_FAMILY names Twin" in ckpt("edit", own, "--set", "lr=0.3", code=2).err
 
 
 def test_reading_commands_work_during_a_run(ckpt, own, tmp_path, monkeypatch):
