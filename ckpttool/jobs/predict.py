@@ -62,7 +62,7 @@ def predict(
     model: str | Sequence[str] | None = None,
     family: AnyFamily | None = None,
     limit: int | None = None,
-    morph: float = DEFAULT_MORPH,
+    morph: float | None = None,
     force: bool = False,
     engine: str | None = None,
     device: str = "auto",
@@ -82,7 +82,7 @@ def predict(
         model: The name of one of several models in a folder: one for all paths, or one for each.
         family: The class of a model of your own, or its name as "MODULE:CLASS".
         limit: Use only the first so many samples. By default all, or for a sheet 16 at equal distances.
-        morph: How far an AMP model moves the face from dst (0) to src (1).
+        morph: How far an AMP model moves the face from dst (0) to src (1). By default 0.65.
         force: Replace an existing file, or earlier outputs in a folder that is not empty. Never an input.
         engine: "tensorflow", "torch" or "auto", as in `Session`.
         device: "auto" (the first GPU, or else the CPU), "cpu", "gpu", or a numbered device such as "gpu:1".
@@ -95,7 +95,7 @@ def predict(
         InputError: If a model or the input cannot be used, or `output` is not a place for it. Nothing is changed.
         WorkError: If the device fails or the disk is full.
     """
-    morph = validate("morph", morph, number(0, 1))
+    morph_value = DEFAULT_MORPH if morph is None else validate("morph", morph, number(0, 1))
     if limit is not None:
         validate("limit", limit, integer(1))
     if bool(faces) == bool(data):
@@ -106,9 +106,11 @@ def predict(
 
     def run(placement: Placement) -> Prediction:
         models = [OpenModel.at(path, location, family) for path, location in found]
-        for each in models:
-            if isinstance(each.model, Amp):
-                each.model.options.values["morph_value"] = morph
+        amps = [each.model for each in models if isinstance(each.model, Amp)]
+        for amp in amps:
+            amp.options.values["morph_value"] = morph_value
+        if morph is not None and not amps:
+            log.warning("--morph has no effect: only an AMP model morphs.", extra={"once": True})
         job = _Job(placement, source, limit, target, on_progress)
         write = job.write_arrays if data else job.write_sheet if _is_sheet(target) else job.write_pictures
         return Prediction(target, write(models))

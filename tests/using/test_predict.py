@@ -250,3 +250,12 @@ def test_xseg_and_quick96_give_what_their_exports_give(family, side, engine):
     *others, mask = onnxruntime.InferenceSession("m.onnx").run(None, {"in_face:0": np.float32(pixels[None] / 255)})
     assert np.abs(read("out/plain_mask.png") - 255 * mask[0, ..., 0]).max() <= 0.6
     assert np.abs(read("out/plain.png") - (255 * others[1][0] if others else pixels * mask[0])).max() <= 0.6
+
+
+def test_a_morph_without_an_amp_model_gets_a_notice(ckpt):
+    def notices(*arguments):
+        return ckpt("predict", *arguments, "--faces", FACE, "--output", "sheet.png", "--force").err
+
+    assert "--morph has no effect" in notices(FOLDERS / "saehd-df-gan", "--morph", 0.65)
+    assert "--morph" not in notices(FOLDERS / "saehd-df-gan")
+    assert "--morph" not in notices(FOLDERS / "saehd-df-gan", FOLDERS / "amp", "--morph", 0.65)

@@ -37,7 +37,7 @@ from ckpttool.text import quantity
     help=f"Use only the first N samples.  [default: all; for a sheet, {DEFAULT_ROWS} at equal distances]",
 )
 @click.option(
-    "--morph", default=DEFAULT_MORPH, show_default=True, metavar="0..1", help="How far AMP moves the face towards src."
+    "--morph", type=float, metavar="0..1", help=f"How far AMP moves the face towards src.  [default: {DEFAULT_MORPH}]"
 )
 @models_option
 @family_option
