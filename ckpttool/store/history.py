@@ -115,10 +115,14 @@ def find_entry(location: Location, ref: str, is_healthy: Callable[[Entry], bool]
 
 
 def entries_named(entries: list[Entry], ref: str) -> list[Entry]:
-    """Return the entries with this id, or else this label, or else this iteration."""
+    """Return the entries with this id, or else this label, or else this iteration.
+
+    A label that a user gave comes before the same one on a best save.
+    """
     digits = re.sub("[,_]", "", ref).lstrip("0")
     return (
         [entry for entry in entries if entry.id == ref]
+        or [entry for entry in entries if entry.label == ref and entry.reason != BEST]
         or [entry for entry in entries if entry.label == ref]
         or [entry for entry in entries if entry.iteration and str(entry.iteration) == digits]
     )

@@ -130,3 +130,12 @@ def test_incomplete_flags_are_refused_before_anything_changes(ckpt, model, flags
     result = ckpt("resume-train", model, "--src", "src", "--dst", "dst", "--steps", 1, *flags.split(), code=2)
     assert "--eval-src and --eval-dst" in result.err
     assert tree(model) == before
+
+
+def test_a_users_own_label_best_keeps_its_meaning(ckpt):
+    line.make()
+    ckpttool.snapshot("line", label="best")
+    said = ckpt("resume-train", "line", *FLAGS, "--steps", 4).out
+    [automatic] = (entry for entry in ckpttool.history("line") if entry.reason == "best")
+    assert (ckpttool.open_checkpoint("line@best").iteration, automatic.iteration) == (1, 5)
+    assert automatic.id in said
