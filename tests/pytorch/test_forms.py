@@ -231,3 +231,45 @@ def test_a_file_written_to_a_stream_under_any_name(tmp_path):
     torch.save({"w": torch.ones(2)}, stream := io.BytesIO())
     (tmp_path / "model.zip").write_bytes(stream.getvalue())
     assert ckpttool.inspect(tmp_path / "model.zip").format == "pytorch"
+
+
+class Table(dict):
+    pass
+
+
+class Rows(list):
+    pass
+
+
+class Pair(tuple):
+    pass
+
+
+def with_attributes(container, **attributes):
+    vars(container).update(attributes)
+    return container
+
+
+def test_an_object_keeps_its_attributes_beside_its_items(tmp_path):
+    one, two = torch.ones(1), torch.full((2,), 2.0)
+    objects = {
+        "table": with_attributes(Table(w=one), w=one, scale=two, note="a", _frozen=False, _cache=[two]),
+        "rows": with_attributes(Rows([one]), scale=two),
+        "pair": with_attributes(Pair([one]), scale=two),
+        "bare": with_attributes(Rows([3]), _frozen=False),
+    }
+    found = plain(open_checkpoint(saved(tmp_path, objects)).nested())
+    assert list(found["table"]) == ["w", "scale", "note", "_cache"]
+    assert (found["table"]["note"], found["bare"]) == ("a", [3])
+    ones = [found["table"]["w"], found["rows"]["items"][0], found["pair"]["arguments"][0]]
+    twos = [found["table"]["_cache"][0], *(found[name]["scale"] for name in ("table", "rows", "pair"))]
+    assert [tensor.read().tolist() for tensor in ones + twos] == [[1]] * 3 + [[2, 2]] * 4
+
+
+def test_a_tensor_in_an_attribute_of_a_state_dict_is_named_as_left_out(tmp_path):
+    state = with_attributes(nn.Linear(2, 2).state_dict(), scale=torch.ones(3))
+    checkpoint = open_checkpoint(saved(tmp_path, state))
+    assert [(each.key, each.dtype, each.shape) for each in checkpoint.omitted] == [
+        ("scale", "float32 in an attribute", (3,))
+    ]
+    assert list(plain(checkpoint.nested())) == ["weight", "bias"]

@@ -4,7 +4,7 @@ The result is a nesting as in `ckpttool.nesting`, but with a `Tensor` or an `Omi
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -143,7 +143,13 @@ class Resolver:
                 attributes = plain(self.resolve(state, depth + 1)) if isinstance(state, dict) else {}
                 if not all(type(key) is str for key in attributes):
                     raise ValueError("an attribute's name is not text")
-                return Instance(name, self._dict(self._pairs(record), depth + 1), _without_tensors(attributes))
+                entries = self._dict(self._pairs(record), depth + 1)
+                # These classes are written back as they were, so a tensor cannot move in among their entries.
+                for key, tensor in ((key, each) for key, value in attributes.items() for each in _tensors_in(value)):
+                    self._charge(len(key))
+                    unique = f"{key}_{len(entries)}" if key in entries else key
+                    entries.setdefault(unique, Omitted("", f"{tensor.dtype} in an attribute", tensor.shape))
+                return Instance(name, entries, _without_tensors(attributes))
             case "builtins.set" | "builtins.frozenset", [] | [list() | tuple()], _:
                 return {self._key(member, depth, at) for at, member in enumerate(chain(*record.arguments))}
             case "_codecs.encode", [text, "latin1"], _:
@@ -180,10 +186,26 @@ class Resolver:
         if _PATH.fullmatch(name) and all(isinstance(step, str) for step in arguments):
             return Instance(name, re.sub(r"(?<=[/\\])/", "", "/".join(self.resolve(arguments, depth + 1))))
         if record.entries or name == "collections.defaultdict":
-            return Instance(name, self._dict(self._pairs(record), depth + 1))
+            entries = self._dict(self._pairs(record), depth + 1)
+            return Instance(name, entries | self._attributes(state, entries, depth))
+        if record.items:
+            items, attributes = self.resolve(record.items, depth + 1), self._attributes(state, ["items"], depth)
+            return Instance(name, {"items": items} | attributes if attributes else items)
         given: Any = arguments[0] if len(arguments) == 1 else arguments or {}
-        content = record.items or state or given
-        return Instance(name, self.resolve(content, depth + 1))
+        content = self.resolve(state or given, depth + 1)
+        if state and isinstance(content, dict) and any(_tensors_in(given := self.resolve(given, depth + 1))):
+            content = {"arguments": given} | content
+        return Instance(name, content)
+
+    def _attributes(self, state: Any, taken: Container[Any], depth: int) -> dict[Any, Any]:
+        """Return the attributes that a dict or a list of a foreign class has besides its items.
+
+        Classes such as EasyDict repeat each item as an attribute, and keep their bookkeeping in private ones. So this
+        leaves out the names in `taken`, and private attributes without tensors.
+        """
+        pairs = self._pairs(state) if isinstance(state, dict) else [("_state", state)]
+        attributes = self._dict((pair for pair in pairs if pair[0] not in taken), depth + 1)
+        return {key: item for key, item in attributes.items() if str(key)[:1] != "_" or any(_tensors_in(item))}
 
     def _numpy(self, record: Object) -> Any:
         """Return a NumPy array or scalar. For any other object, such as an array of objects, return None."""
@@ -328,6 +350,15 @@ def _torch_name(constant: Name) -> str:
 def _as_bytes(data: Any) -> Any:
     """Undo the decoding of a string of Python 2 that turns out to be an array's bytes."""
     return data.encode() if isinstance(data, str) else data
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor | Omitted]:
+    match node := bare(value):
+        case Tensor() | Omitted():
+            yield node
+        case dict() | list() | tuple():
+            for item in node.values() if isinstance(node, dict) else node:
+                yield from _tensors_in(item)
 
 
 def _without_tensors(value: Any) -> Any:
