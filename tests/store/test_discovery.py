@@ -115,3 +115,10 @@ def test_options_that_a_model_lacks_come_from_the_default_options(model):
         defaults.update(random_dst_flip=False, batch_size=99)
     options = open_checkpoint(model).options
     assert (options["random_dst_flip"], options["batch_size"]) == (False, 2)
+
+
+@pytest.mark.parametrize("name", ["x_SAEHD", "x_AMP_2", "XSeg"])
+def test_a_forks_model_may_be_named_like_a_stock_one(model, name):
+    rename_model(model, "tiny_SAEHD", f"{name}_ME")
+    checkpoint = open_checkpoint(model)
+    assert (checkpoint.name, checkpoint.family, list(checkpoint.parts)) == (name, "ME", PARTS)

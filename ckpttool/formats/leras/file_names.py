@@ -26,7 +26,7 @@ def group_by_model(names: Collection[str]) -> dict[str, dict[str, str]]:
     stock = {match[1] for match in map(_STOCK_FILE.fullmatch, names) if match}
     declared = {name.removesuffix(suffix) for name in names for suffix in (DATA, SUMMARY) if name.endswith(suffix)}
     stems = sorted(stock | declared, key=len, reverse=True)
-    models: dict[str, dict[str, str]] = {stem: {} for stem in stock}
+    models: dict[str, dict[str, str]] = {stem: {} for stem in stock if stem + DATA in names}
     for name in names:
         if owner := _owner(name, stems):
             stem, part = owner
