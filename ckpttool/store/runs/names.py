@@ -11,6 +11,8 @@ from dataclasses import dataclass
 _NUMBER = re.compile(r"([a-z]*)(=-|[ _=.-]?)(\d{1,18}(?:\.\d+)?(?:e-\d+)?)(?!\d)(?=([a-z]?))", re.ASCII | re.I)
 # Lightning adds this to a name that is taken, as happens when a second training writes to the same folder.
 _VERSION = re.compile(r"-v(\d{1,9})(?=\.ckpt$)", re.ASCII)
+# The later numbers of a release, as in sd-v1-4. A long or padded one, as in model_v2_500, is a counter instead.
+_RELEASE = re.compile(r"(?<![a-z])v(?:ersion[ _-]?)?\d+(?:[_.-][1-9]?\d(?!\d))+", re.ASCII | re.I)
 SHARD = re.compile(r"\d{3}[-_]of[-_]\d{3}")
 
 _STEP_WORDS = {"step", "globalstep", "iter", "iteration", "it", "update", "ba"}
@@ -53,6 +55,8 @@ def numbering_of(name: str) -> Numbering | None:
     version = _VERSION.search(name)
     name = _VERSION.sub("", name)
     numbers = [match for match in _NUMBER.finditer(name) if match[1].lower() not in _FIXED_WORDS]
+    releases = [range(*match.span()) for match in _RELEASE.finditer(name)]
+    numbers = [match for match in numbers if not any(match.start() in release for release in releases)]
     whole = [match for match in numbers if match[3].isdigit()]
     explicit = [match for match in whole if match[1].lower() in _COUNTER_WORDS]
     if not (counters := explicit or list(filter(_stands_alone, whole))[-1:]):
