@@ -33,8 +33,18 @@ RELEASED = json.loads(SURFACE.read_bytes())
 HOW_TO_RECORD = "Document them, then record them: CKPT_RECORD=1 pytest tests/test_surface.py"
 PRIVATE_ARGUMENTS = {
     ckpttool.repair: {"on_plan"},
-    ckpttool.Checkpoint: {"previews", "extras", "omitted", "layers_with_code", "signature"},
-    ckpttool.Part: {"path", "roles"},
+    ckpttool.Checkpoint: {
+        "previews",
+        "extras",
+        "omitted",
+        "nesting",
+        "globals",
+        "unused",
+        "layers_with_code",
+        "signature",
+    },
+    ckpttool.Part: {"path", "roles", "nesting"},
+    ckpttool.Tensor: {"tie"},
     nn.Randomness: {"share", "shares"},
 }
 RESULTS = (nn.LoadReport, optim.Tf1Report)  # users read these, and make none
