@@ -16,17 +16,16 @@ from ckpttool.errors import suggest
 
 # The summaries are kept here, so that `ckpt --help` does not have to import the commands.
 _SECTIONS = {
-    "Main commands": {
-        "inspect": "Show the contents of a model or a tensor file.",
+    "Any checkpoint": {
         "ls": "List every checkpoint under a folder, by run and step.",
-        "convert": "Convert to safetensors, PyTorch or DeepFaceLab's files.",
-        "resume-train": "Continue training a model from exactly where it stopped.",
-        "init": "Create a new, untrained model.",
-        "demo": "Run the main commands on a tiny model.",
-        "devices": "Show the GPUs, how to use them, and test one.",
-    },
-    "Keeping a model safe": {
+        "inspect": "Show what a checkpoint holds.",
         "verify": "Check a checkpoint for damage.",
+        "convert": "Convert to safetensors, PyTorch or DeepFaceLab's files.",
+        "diff": "Show how two checkpoints differ.",
+        "average": "Average the weights of several checkpoints.",
+        "report": "Write an HTML report on a checkpoint.",
+    },
+    "Repair and history": {
         "repair": "Recover as much of a damaged model as possible.",
         "snapshot": "Save a verified copy in the model's history.",
         "log": "List snapshots, kept saves and autobackups.",
@@ -34,15 +33,16 @@ _SECTIONS = {
         "prune": "Delete old history entries, or a run's old checkpoints.",
         "watch": "Check and back up each save while DeepFaceLab trains.",
     },
-    "Working on a model": {
-        "diff": "Show how two models differ.",
+    "Training": {
+        "resume-train": "Continue training a model from exactly where it stopped.",
+        "init": "Create a new, untrained model.",
         "edit": "Change options, names or whole parts.",
-        "average": "Average the weights of several models.",
         "grow": "Make a larger model from a trained one.",
-        "report": "Write an HTML report on a model.",
+        "devices": "Show the GPUs and what to install for them, or test one.",
+        "demo": "Run the main commands on a tiny model.",
     },
     "Using a model": {
-        "predict": "Run a model on faces or arrays, or compare several on a sheet.",
+        "predict": "Run models on faces or arrays.",
         "eval": "Score models on held-out samples, and find the best.",
         "export": "Write a .dfm for DeepFaceLive, or ONNX.",
     },
@@ -90,7 +90,10 @@ class _Commands(click.Group):
 @click.version_option(__version__, prog_name="ckpt")
 @debug_option
 def main() -> None:
-    """Inspect, convert and resume-train model checkpoints. To see it work, run `ckpt demo`."""
+    """Inspect, convert and check model checkpoints. Repair, train and export DeepFaceLab's models.
+
+    `ckpt COMMAND --help` has examples, and `ckpt demo` shows it at work.
+    """
 
 
 def run() -> None:

@@ -65,7 +65,7 @@ def test_a_typo_gets_a_suggestion(ckpt, model, monkeypatch, typed, meant):
 @pytest.mark.parametrize(
     ("typed", "offered"),
     [
-        ("re", ["plain,resume-train", "plain,repair", "plain,restore", "plain,report"]),
+        ("re", ["plain,report", "plain,repair", "plain,restore", "plain,resume-train"]),
         ("convert --d", ["plain,--dtype", "plain,--drop-shared", "plain,--debug"]),
         ("convert --dtype b", ["plain,bfloat16"]),
         ("inspect work", ["file,work"]),

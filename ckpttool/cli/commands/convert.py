@@ -84,9 +84,9 @@ def _parse_metadata(_context: click.Context, _parameter: click.Parameter, pairs:
 def command(src: Path, dst: str, no_optimizer: bool, as_json: bool, **choices: Any) -> None:
     """Convert a checkpoint to safetensors, to PyTorch or to DeepFaceLab's files.
 
-    SRC is anything that `ckpt inspect` reads: also Keras, TensorFlow, ONNX, an .npz or a zipped model folder.
-    The ending of DST sets the format: .safetensors; .pt, .pth or .bin for PyTorch; .npy for one weight file;
-    or else a folder. A Hugging Face folder converts to another, with its config and tokenizer.
+    SRC is anything that `ckpt inspect` reads. The ending of DST sets the format: .safetensors; .pt, .pth or .bin for
+    PyTorch; .npy for one weight file. Otherwise DST is a folder: DeepFaceLab's, or from a Hugging Face folder another
+    one, with its config and tokenizer.
 
     \b
     Examples:

@@ -25,6 +25,7 @@ def command(a: Path, b: Path, model: tuple[str, ...], tensors: bool, as_json: bo
     \b
     Examples:
       ckpt diff workspace/model@last-good workspace/model
+      ckpt diff step-1000.pt step-2000.pt
       ckpt diff workspace/model small.safetensors --tensors
     """
     with progress_bar("Comparing") as on_progress:

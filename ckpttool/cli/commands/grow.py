@@ -23,7 +23,7 @@ from ckpttool.jobs.grow import grow
 @click.command("grow", cls=Command)
 @click.argument("path", type=PATH)
 @set_option
-@click.option("--output", type=DESTINATION, required=True, help="A folder, or a file that ends in .safetensors.")
+@click.option("--output", type=DESTINATION, required=True, help="A folder, or a file that ends in .safetensors or .pt.")
 @seed_option
 @model_option
 @force_option

@@ -23,7 +23,7 @@ def command(family: str, path: Path, as_json: bool, **choices: Any) -> None:
     """Create a new, untrained model with its optimizer state.
 
     FAMILY is saehd, amp, quick96, xseg, or MODULE:CLASS for a model of your own.
-    PATH is a folder, or a file that ends in .safetensors.
+    PATH is a folder, or a file that ends in .safetensors or .pt.
 
     \b
     Example:

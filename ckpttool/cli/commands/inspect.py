@@ -53,23 +53,20 @@ def command(
 
     \b
     PATH is one of these, here and wherever a command reads a checkpoint:
-      a DeepFaceLab model folder, or the model's data.dat or summary.txt
-      one weight file (.npy)
-      a zip that holds a model folder
-      a .safetensors file, or Hugging Face shards by their index or folder
-      a TensorFlow checkpoint: its folder, prefix, .index or data shard
-      a SavedModel: its folder or saved_model.pb
-      a Keras file: .keras, .weights.h5, .h5
-      an ONNX file: .onnx, .dfm
-      an .npz
-      a PyTorch file of any ending, or a distributed checkpoint's folder
-      PATH@REF, an entry of a model's history as `ckpt log` lists them
+      DeepFaceLab   a model folder, a zip of one, its data.dat, or one .npy
+      PyTorch       a file of any ending, or a distributed checkpoint's folder
+      safetensors   a file, or shards by their index
+      Hugging Face  a model's folder, or a Trainer's checkpoint-N
+      Keras         .keras, .weights.h5, .h5
+      TensorFlow    a checkpoint's folder, prefix or file, or a SavedModel
+      ONNX, NumPy   .onnx, .dfm, .npz
+      PATH@REF      an entry of a model's history, as `ckpt log` lists them
 
     \b
     Examples:
       ckpt inspect workspace/model
-      ckpt inspect workspace/model@last-good --tensors
-      ckpt inspect model.safetensors --stats --match 'encoder/*'
+      ckpt inspect last.ckpt --tensors
+      ckpt inspect model.safetensors --stats --match "encoder/*"
     """
     if (family or engine) and not graph:
         raise click.UsageError(f"{'--family' if family else '--engine'} is only used with --graph.")

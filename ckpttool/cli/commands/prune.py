@@ -39,7 +39,7 @@ def command(
 ) -> None:
     """Delete the entries of a model's history that no --keep rule selects.
 
-    Labelled entries and the newest healthy one always stay. DeepFaceLab's autobackups are never touched.
+    Labelled entries and the newest healthy one always stay. So do DeepFaceLab's autobackups.
 
     With --run, delete old checkpoints of one run instead, as `ckpt ls` lists them. That includes autobackups, needs
     --keep-last or --keep-every, and cannot be undone. The newest healthy one and the run's best always stay.

@@ -125,6 +125,7 @@ def command(path: Path, no_shuffle: bool, serve: str | None, dry_run: bool, as_j
     \b
     Examples:
       ckpt resume-train model --src data_src/aligned --dst data_dst/aligned
+      ckpt resume-train model --serve 8080
       ckpt resume-train model.safetensors --data batches.npz --steps 1000
     """
     train_flags = {name: choices.pop(name) for name in _TRAIN_FLAGS}

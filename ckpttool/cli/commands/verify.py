@@ -27,7 +27,7 @@ def command(path: Path, model: str | None, outputs: bool, engine: str | None, as
     Examples:
       ckpt verify workspace/model
       ckpt verify workspace/model --outputs
-      ckpt verify model.safetensors --json
+      ckpt verify last.ckpt --json
     """
     if engine and not outputs:
         raise click.UsageError("--engine is only used with --outputs.")

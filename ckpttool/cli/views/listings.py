@@ -48,7 +48,7 @@ def print_tensors(checkpoint: Checkpoint, pattern: str | None, with_statistics: 
             print_table(heading, list(_tree(rows, non_finite)), ends_in_text=bool(own))
     if is_folded:
         out.print(
-            "", text("Numbers in {braces} stand for identical blocks. --match '*' lists each one.", "dim"), sep="\n"
+            "", text('Numbers in {braces} stand for identical blocks. --match "*" lists each one.', "dim"), sep="\n"
         )
     if pattern and not any(listed.values()):
         example = next((key for part in checkpoint.parts.values() for key in part.tensors), "conv1/weight")
