@@ -83,7 +83,8 @@ def test_the_changelog_starts_with_this_version():
 
 def test_the_folders_are_listed_in_the_order_of_their_imports():
     contract, *_ = tomllib.loads(page("pyproject.toml"))["tool"]["importlinter"]["contracts"]
-    rows = re.findall(r"^\| (`.*?`) \|", page("docs/architecture.md"), re.MULTILINE)
+    folders = page("docs/architecture.md").partition("## Folders")[2].partition("\n## ")[0]
+    rows = re.findall(r"^\| (`.*?`) \|", folders, re.MULTILINE)
     assert ["__main__", *(row.replace("`", "").replace(",", " |") for row in rows)] == contract["layers"]
 
 
@@ -120,8 +121,8 @@ def test_the_readme_shows_what_inspect_prints(ckpt, monkeypatch):
 def workspace(tmp_path_factory):
     """The files that the examples name. The model has two earlier states."""
     root = tmp_path_factory.mktemp("manual")
-    for source, name in (FACES / "src", "data_src/aligned"), (FACES / "dst", "data_dst/aligned"):
-        shutil.copytree(source, root / name)
+    for source in FACES / "src", FACES / "dst":
+        shutil.copytree(source, root / f"workspace/data_{source.name}/aligned")
         draw_faceset(root / "held_out" / source.name, count=2, size=64, seed=1)
     for name in ("train", "tests/reference/tf1-checkpoint"):
         shutil.copytree(REFERENCE / "tf1-checkpoint", root / name)
