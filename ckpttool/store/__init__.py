@@ -8,6 +8,7 @@ The rest of ckpt uses only the names below. Inside, each row imports only from t
     renaming.py       a save under another name
     snapshot_requests.py  asking the run that holds the lock for a snapshot
     writer.py         the `Writer`, which replaces a checkpoint and keeps the old one
+    plain_files.py    writing what is not a checkpoint, such as a report, whole or not at all
     history.py        earlier states: listing them, resolving a reference, adding and dropping entries
     locations/        how a checkpoint's files are arranged, behind the `Location` interface
     transaction/      the lock, the commit protocol that survives a crash, and every change to the disk
@@ -41,6 +42,7 @@ from ckpttool.store.history import (
 )
 from ckpttool.store.locations.location import STATE, Location, ReadResult, Stamps, read_consistently
 from ckpttool.store.locations.save_info import Digest, Digester, SaveInfo, altered_keys
+from ckpttool.store.plain_files import write_atomically, write_folder
 from ckpttool.store.renaming import open_renaming_writer
 from ckpttool.store.runs.contents import Contents, QuickReader, read_contents
 from ckpttool.store.runs.records import best_by_lightning, best_by_trainer, latest_by_tensorflow, link_targets
@@ -51,7 +53,7 @@ from ckpttool.store.transaction.disk import require_space
 from ckpttool.store.transaction.entry_folders import StoredScore, TrainingProgress
 from ckpttool.store.transaction.manifest import fingerprint
 from ckpttool.store.transaction.recovery import BusyError
-from ckpttool.store.writer import Writer, locked_transaction, open_writer, write_atomically, write_folder, write_lock
+from ckpttool.store.writer import Writer, locked_transaction, open_writer, write_lock
 
 __all__ = [
     "AUTOBACKUP",

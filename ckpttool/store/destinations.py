@@ -174,9 +174,9 @@ def _hugging_face_destination(
 
 
 def _with_config(location: Location, source: HuggingFaceFolder, format: Format, dtype: str) -> Location:
-    """Return the whole folder, if `location` names by their file the weights that are cast in place in it.
+    """Widen `location` to its Hugging Face folder if a cast in place must also change the dtype in `config.json`.
 
-    The weights were read from `source`, in `format`.
+    The weights were read from `source`, in `format`, and are cast to `dtype`.
     """
     folder = HuggingFaceFolder.named_by(location.path)
     if not (folder and folder.prefix.is_same(source.prefix) and (whole := folder.for_cast(dtype))):

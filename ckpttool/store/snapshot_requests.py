@@ -19,9 +19,9 @@ from typing import Any
 from ckpttool.errors import CkptError, WorkError
 from ckpttool.store.history import Entry, list_entries
 from ckpttool.store.locations.location import Location
+from ckpttool.store.plain_files import write_atomically
 from ckpttool.store.transaction import disk
 from ckpttool.store.transaction.recovery import BusyError, locked
-from ckpttool.store.writer import write_atomically
 
 _POLL_SECONDS = 0.25
 _PATIENCE_SECONDS = 30  # for a run to see a request, and not to serve it

@@ -1,20 +1,18 @@
 """Saving a checkpoint. Every write of a model goes through a `Writer`, which `open_writer` makes."""
 
 import errno
-import secrets
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.divergence import divergence_test
-from ckpttool.errors import CkptError, InputError, WorkError
+from ckpttool.errors import InputError, WorkError
 from ckpttool.formats.source import Content, read_only, real_path, stop_holding
 from ckpttool.store.history import (
     BEST,
@@ -28,12 +26,13 @@ from ckpttool.store.history import (
     progress_of,
 )
 from ckpttool.store.locations.location import Location
+from ckpttool.store.plain_files import unwritable
 from ckpttool.store.transaction import commit, disk, entry_folders
 from ckpttool.store.transaction.entry_folders import StoredScore, TrainingProgress
 from ckpttool.store.transaction.manifest import FormerName, Manifest, fingerprint, publish
 from ckpttool.store.transaction.prefix import PREVIEW, refuse_other_spelling
-from ckpttool.store.transaction.recovery import OUT_OF_SPACE, locked, recover, transaction
-from ckpttool.store.transaction.staging import FileDigest, content_of, copy_of, stage, write_durably
+from ckpttool.store.transaction.recovery import locked, recover, transaction
+from ckpttool.store.transaction.staging import FileDigest, content_of, copy_of, stage
 from ckpttool.tensor import Array, Tensor
 
 
@@ -76,7 +75,7 @@ def write_lock(location: Location, *, salvage: bool = False) -> Iterator[None]:
             if location.prefix.requests.exists():  # left by a run that was killed
                 disk.remove(location.prefix.requests)
         except OSError as error:
-            raise _unwritable(location.path, error) from error
+            raise unwritable(location.path, error) from error
         yield
 
 
@@ -339,45 +338,6 @@ class Writer:
         return draft_copy(source, owner=self.location).commit("snapshot", progress, label=label)
 
 
-def write_atomically(path: Path, data: bytes | Content) -> None:
-    """Write a file that is not a checkpoint, such as a report. A link at `path` is replaced, not followed."""
-    draft = path.with_name(f".ckpt-{secrets.token_hex(4)}.tmp")
-    try:
-        write_durably(draft, content_of(data) if isinstance(data, bytes) else data)
-        disk.replace(draft, path)
-    except OSError as error:
-        raise _unwritable(path, error) from error
-    finally:
-        with suppress(OSError):
-            disk.remove(draft)
-    try:
-        disk.sync_folder(path.parent)
-    except OSError as error:
-        raise WorkError(f"{path}: written, but a power cut may undo it ({error.strerror}). Check the disk.") from error
-
-
-def write_folder(folder: Path, files: Iterable[tuple[str, bytes]]) -> None:
-    """Write files that are not a checkpoint, given by name and content, so that none appears until all are written.
-
-    A new folder appears in one step. In an existing one, the files are moved in one by one, and any others stay.
-    """
-    exists = folder.is_dir()
-    draft = (folder if exists else folder.parent) / f".ckpt-{secrets.token_hex(4)}.tmp"
-    try:
-        disk.add_folder(draft)
-        for name, data in files:
-            write_durably(draft / name, content_of(data))
-        disk.sync_folder(draft)
-        for source, target in [(each, folder / each.name) for each in draft.iterdir()] if exists else [(draft, folder)]:
-            disk.replace(source, target)
-        disk.sync_folder(draft.parent)
-    except OSError as error:
-        raise _unwritable(folder, error) from error
-    finally:
-        with suppress(OSError):
-            disk.remove(draft)
-
-
 def _refuse_hub_cache(location: Location) -> None:
     """Refuse to change Hugging Face's cache, from which every program would get the changed model as the hub's own."""
     folder = real_path(location.prefix.folder)
@@ -385,9 +345,3 @@ def _refuse_hub_cache(location: Location) -> None:
     repositories = (each.parent for each in (folder, *folder.parents) if each.name in halves)
     if any(all((repository / half).is_dir() for half in halves) for repository in repositories):
         raise read_only(location.path, "a model in Hugging Face's cache")
-
-
-def _unwritable(path: Path, error: OSError) -> CkptError:
-    if error.errno in OUT_OF_SPACE:
-        return WorkError(f"{path}: cannot be written ({error.strerror}). Free some space, then try again.")
-    return InputError(f"{path}: cannot be written ({error.strerror}). Choose a place that you may write to.")

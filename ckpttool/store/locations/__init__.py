@@ -4,6 +4,9 @@ A `ModelFolder` is DeepFaceLab's file for each part. `Shards` are Hugging Face's
 and `PyTorchShards` those of a PyTorch file. A `HuggingFaceFolder` is either with its config and tokenizer.
 A `FileSet` is everything else: one file in any registered format, with its companion files if it has any.
 A `PortFolder` is a `ModelFolder` of one of DeepFaceLab's PyTorch ports, and its `find` finds both.
+
+`save_info.py` is what ckpt stores beside a `ModelFolder`, and `small_files.py` chooses the files that a converted
+`HuggingFaceFolder` takes along.
 """
 
 from collections.abc import Iterator

@@ -14,9 +14,10 @@ from ckpttool.formats.source import Source
 from ckpttool.formats.tensorflow import TENSORFLOW
 from ckpttool.formats.tensorflow.prefixes import STATE_FILE, without_prefix
 from ckpttool.store.locations.location import Location
+from ckpttool.store.plain_files import write_atomically
 from ckpttool.store.runs.search import Run, RunCheckpoint
 from ckpttool.store.transaction import disk
-from ckpttool.store.writer import open_writer, write_atomically, write_lock
+from ckpttool.store.writer import open_writer, write_lock
 
 # A folder takes this name before it is emptied. No trainer looks for a checkpoint in it, and neither does ckpt.
 _DELETING = ".ckpt-deleting"
