@@ -45,7 +45,7 @@ class Inspection:
     @property
     def is_damaged(self) -> bool:
         """Whether any finding is an error. `verify` may find more, since it also reads the values."""
-        return any(finding.severity == "error" for finding in self.findings)
+        return any(finding.is_error for finding in self.findings)
 
 
 @dataclass(frozen=True)

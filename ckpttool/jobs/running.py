@@ -12,6 +12,7 @@ from ckpttool.engines.devices import DeviceRequest
 from ckpttool.engines.placement import Placement
 from ckpttool.errors import InputError
 from ckpttool.families.dfl.face_swap import FaceSwapFamily
+from ckpttool.families.dfl.files import DISCRIMINATORS
 from ckpttool.families.family import Family
 from ckpttool.families.registry import AnyFamily
 from ckpttool.jobs.inspect import optimizer_summary
@@ -22,8 +23,6 @@ from ckpttool.models.portability import tensorflow_use_explained
 from ckpttool.store import AnyPath, Location
 
 T = TypeVar("T")
-
-_DISCRIMINATORS = ("GAN", "code_discriminator")  # users delete these, and no output or reported loss depends on them
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +46,9 @@ class OpenModel:
         )
         with tensorflow_use_explained():
             loaded = load_weights(used, location, options={}, family=family, may_lack=["optimizer", "weights"])
+        # Users delete the discriminators, on which no output or reported loss depends.
         for name in loaded.model.networks:
-            if name in loaded.absent and not (isinstance(loaded.model, FaceSwapFamily) and name in _DISCRIMINATORS):
+            if name in loaded.absent and not (isinstance(loaded.model, FaceSwapFamily) and name in DISCRIMINATORS):
                 raise missing_part(location.part_path(name), name)
         return cls(path, stored.iteration, loaded.model)
 
