@@ -215,7 +215,7 @@ class Checkpoint:
         previews: The batch of training pictures from which DeepFaceLab draws its preview.
         extras: Any other entries of `data.dat`. Forks of DeepFaceLab add keys of their own.
         metadata: The safetensors metadata that other programs wrote.
-        omitted: The stored tensors that were left out because of their type.
+        omitted: The stored tensors that were left out, because of their type or of where they are stored.
         nesting: The containers and plain values around the parts in a PyTorch checkpoint, as `ckpttool.nesting`
             describes. None stands for the lone part itself, or else for a plain dict of the parts.
         globals: The dotted names that loading the file with PyTorch would import, beyond tensors and plain containers.

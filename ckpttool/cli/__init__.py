@@ -2,7 +2,8 @@
 
 Each subcommand is a module in `commands/`, which calls a function in `ckpttool.jobs` and prints the result. Longer
 output is formatted in `views/`. `command` has the shared flags and the exit codes, `terminal` does all the printing,
-and `signals` handles Ctrl-C.
+and `signals` handles Ctrl-C. `live_view` shows a run as it trains, with keys from `keyboard`, and `serving` has the
+flag `--serve`.
 """
 
 import atexit

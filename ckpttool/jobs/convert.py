@@ -44,7 +44,7 @@ class Conversion:
         largest_error_in: The name of the tensor with that error, if there was one.
         kept: The id of the history's entry with the model that was replaced, if one was kept.
         files: All the files that hold the result.
-        omitted: The source's tensors that were left out because safetensors cannot hold them, such as strings.
+        omitted: The source's tensors that were left out because ckpt cannot convert them, such as strings.
     """
 
     path: Path

@@ -2,6 +2,7 @@
 
 A model is a weight file for each part (`weights.py`), a `data.dat` (`data_dat.py`) and a `summary.txt` (`summary.py`).
 `LERAS` reads and writes a single weight file. The store's `ModelFolder` puts a whole model together from all three.
+`file_names.py` tells which files belong to which model, and `inherited_options.py` fills in the folder's defaults.
 """
 
 from functools import partial

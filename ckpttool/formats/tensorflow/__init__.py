@@ -1,6 +1,9 @@
 """TensorFlow's checkpoints, name-based and object-based, read without TensorFlow.
 
 TensorFlow's own reader takes seconds to import, and holds each tensor in memory whole.
+
+`prefixes.py` finds a checkpoint, `bundle.py` reads its tensors through the index (`table.py`), and `objects.py` tells
+weights from optimizer state in an object-based one.
 """
 
 from ckpttool.checkpoint import Checkpoint
