@@ -49,6 +49,7 @@ class LivePreviews:
         # The shorter of the last two drawings counts, because the first includes one-time work.
         self._durations = deque([0.0], maxlen=2)
         self._drawn_at = 0.0
+        self._failed: tuple[str, int] | None = None  # a page keeps asking for it, as for a picture to refresh
 
     def request(self, view: str = PLAIN_VIEW, faces: int = 0) -> Future[Picture]:
         """Ask for a preview of the current weights.
@@ -79,14 +80,16 @@ class LivePreviews:
         """In the thread that trains: draw at most one waiting picture, if training has had its share of time."""
         if not self.requests:
             return
-        key = min(self.requests.waiting(), key=self._pictures.__contains__)
-        share = _REFRESH_SHARE if key in self._pictures else _NEW_SHARE
+        tried = {*self._pictures, self._failed}
+        key = min(self.requests.waiting(), key=tried.__contains__)
+        share = _REFRESH_SHARE if key in tried else _NEW_SHARE
         if (started := time.monotonic()) < self._drawn_at + min(self._durations) * (1 / share - 1):
             return
         future = self.requests.take(key)
         try:
             picture = Picture(live.iteration, self._draw(live, *key))
         except Exception as error:  # such as an unreadable face, or too little memory. It must not end the run
+            self._failed = key
             future.set_exception(WorkError(f"The preview could not be drawn. {error}"))
         else:
             others = [item for item in self._pictures.items() if item[0] != key]

@@ -94,6 +94,23 @@ def test_a_failed_snapshot_or_preview_does_not_end_the_run(tmp_path, monkeypatch
             request.result(0)
 
 
+def test_a_preview_that_keeps_failing_gets_no_more_time_than_one_that_works(monkeypatch):
+    clock = SimpleNamespace(now=0)
+
+    def fail(*_):
+        clock.now += 1
+        raise MemoryError
+
+    monkeypatch.setattr(live_previews, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(live_previews.LivePreviews, "_draw", fail)
+    previews = live_previews.LivePreviews(SimpleNamespace(preview_views=lambda: ["plain"]))
+    for _ in range(steps := 1000):
+        previews.request()
+        previews.serve(SimpleNamespace(iteration=1))
+        clock.now += 1
+    assert (clock.now - steps) / clock.now == pytest.approx(0.02, abs=0.002)
+
+
 def test_a_request_neither_ends_a_run_on_a_full_disk_nor_takes_the_room_of_its_next_save(tmp_path, monkeypatch):
     session, disk = small.session(model := small.make(tmp_path)), SimpleNamespace(total=1, free=0)
     size = sum(path.stat().st_size for path in model.rglob("*") if path.is_file())
