@@ -56,7 +56,10 @@ def with_averaged_weights(checkpoint: Checkpoint) -> Checkpoint:
     """Return the checkpoint with each weight set to its moving average, if it has one. The slots do not change."""
     averages = {name: _averages(checkpoint, part) for name, part in checkpoint.parts.items() if part.role == "weights"}
     if not any(averages.values()):
-        raise InputError("the model keeps no averaged weights. Training with --set ema_decay=0.999 makes them.")
+        remedy = "Training with --set ema_decay=0.999 makes them."
+        if checkpoint.nesting is not None:  # PyTorch's scripts store them as a network of their own
+            remedy = "If they are a part of the file, such as ema, take it out with `ckpt convert --part`."
+        raise InputError(f"the model keeps no averaged weights. {remedy}")
     for name, tensors in averages.items():
         checkpoint = _with_tensors(checkpoint, name, tensors)
     return checkpoint

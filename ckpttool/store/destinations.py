@@ -125,7 +125,11 @@ def _refuse_read_only_ending(path: Path) -> None:
         return
     if path.exists() and (format or ending == ".zip"):
         raise read_only(path, format.description if format else "a zip")
-    raise InputError(f"{path}: ckpt does not write {ending} files. Give a folder, or a name ending in .safetensors.")
+    if ending in (".dfm", ".onnx"):
+        raise InputError(f"{path}: only `ckpt export` writes {ending} files. Use that, or give another name.")
+    raise InputError(
+        f"{path}: ckpt does not write {ending} files. Give a folder, or a name ending in .safetensors or .pt."
+    )
 
 
 def _ends_in_separator(target: AnyPath) -> bool:
