@@ -19,7 +19,7 @@ from typing import Any
 from ckpttool.errors import CkptError, WorkError
 from ckpttool.store.history import Entry, list_entries
 from ckpttool.store.locations.location import Location
-from ckpttool.store.plain_files import write_atomically
+from ckpttool.store.plain_files import unwritable, write_atomically
 from ckpttool.store.transaction import disk
 from ckpttool.store.transaction.recovery import BusyError, locked
 
@@ -92,8 +92,10 @@ def answering_requests(location: Location, take_snapshot: Callable[[str | None],
             with suppress(OSError, CkptError):  # if the disk is failing, the run's next save reports that
                 look()
 
-    with suppress(OSError):  # then `ckpt snapshot` is refused, like any other command that writes
+    try:
         disk.add_folder(folder)
+    except OSError as error:  # a disk that refuses this would refuse the first save too
+        raise unwritable(location.path, error) from error
     thread, token = threading.Thread(target=keep_looking, name="requests", daemon=True), _answered_here.set(folder)
     thread.start()
     try:
@@ -106,7 +108,7 @@ def answering_requests(location: Location, take_snapshot: Callable[[str | None],
             for _ in range(_LAST_ANSWERS_POLLS):
                 if any(folder.glob("*.answer")):
                     time.sleep(_POLL_SECONDS)
-            disk.remove(folder)
+        disk.remove_if_empty(folder)  # or else the next writer removes it
 
 
 def _read(path: Path) -> dict[str, Any]:
