@@ -9,16 +9,18 @@ import pytest
 
 from ckpttool import CkptError, store
 from tests.crashes.commands import CASES
+from tests.crashes.deleted import prove_deletion
 from tests.crashes.overtaken import prove_recovery_when_overtaken
 from tests.crashes.proof import Proof
 from tests.crashes.renamed import prove_rename
+from tests.runs.folders import tensorflow_run, trainer_run
 
 STORE = Path(store.__file__).parent
 SYNCS = [
     f"{path.name}:{number}"
     for path in sorted(STORE.rglob("*.py"))
     for number, line in enumerate(path.read_text().splitlines(), 1)
-    if re.match(r"\s+(disk\.)?sync(_folder)?\(", line) and path.name != "writer.py"  # `write_whole` writes no model
+    if re.match(r"\s+(disk\.)?sync(_folder)?\(", line) and path.name != "plain_files.py"  # which writes no model
 ]
 
 
@@ -27,9 +29,12 @@ def prove(name, checked, scratch, is_ignored):
 
 
 PROOFS = [
+    partial(prove_deletion, lambda run: trainer_run(run, 1, 2)),
+    partial(prove_deletion, lambda run: tensorflow_run(run, "m-1", "m-2")),
     *(partial(prove, name, {}) for name in ("prune", "init", "restore")),
     prove_recovery_when_overtaken,
     prove_rename,
+    partial(prove, "prune a Trainer's folder of its optimizer", {}),
 ]
 
 

@@ -5,11 +5,11 @@ import shutil
 import numpy as np
 import pytest
 
-from ckpttool import convert, edit, list_checkpoints, open_checkpoint, prune_run, save_checkpoint, snapshot, verify
+from ckpttool import convert, edit, open_checkpoint, save_checkpoint, snapshot, verify
 from ckpttool.jobs import prune_run as job
 from ckpttool.store import find_checkpoint, write_lock
 from ckpttool.store.transaction import disk
-from tests.crashes.simulated_disk import SimulatedDisk, lay_out
+from tests.crashes.deleted import prove_deletion
 from tests.helpers import tree
 from tests.history.models import version
 from tests.runs.folders import (
@@ -396,27 +396,7 @@ def test_a_format_that_ckpt_cannot_write_is_left_with_a_reason(ckpt, tmp_path):
     ids=["Trainer", "TensorFlow", "DeepFaceLab", "shards"],
 )
 def test_a_kill_or_power_cut_leaves_nothing_half_that_looks_whole(tmp_path, make):
-    run = make(tmp_path / "run")
-
-    def loadable(folder):
-        found = list_checkpoints(folder, verify=True).checkpoints
-        return {each.path.relative_to(folder): each.nbytes for each in found if each.ok}
-
-    before, simulated, images = loadable(run), SimulatedDisk(run), {}
-    with simulated.following(
-        run, lambda: images.update(dict.fromkeys([simulated.after_kill(), *simulated.after_power_cuts()]))
-    ):
-        prune_run(run, keep_last=1, apply=True)
-    after = loadable(run)
-    assert len(images) > 3 > len(before) > len(after) > 0
-    for number, image in enumerate(images):
-        folder = lay_out(image, tmp_path / f"run{number}")
-        assert after.items() <= loadable(folder).items() <= before.items()
-        for state in folder.glob("checkpoint"):
-            assert "m-1" not in state.read_text() or loadable(folder) == before
-        aged(folder)
-        prune_run(folder, keep_last=1, apply=True)
-        assert {path: data for path, data in tree(folder).items() if path.suffix != ".tmp"} == tree(run)
+    prove_deletion(make, tmp_path)
 
 
 def test_a_folder_that_cannot_be_moved_stays_whole(ckpt, tmp_path, monkeypatch):
