@@ -4,6 +4,7 @@ import errno
 import gc
 import shutil
 import threading
+import time
 import tracemalloc
 
 import psutil
@@ -79,11 +80,15 @@ def test_a_destination_that_fails_ends_the_run_and_keeps_the_last_save(
 def test_memory_files_and_threads_stay_flat_over_many_saves(tmp_path):
     saves, process, samples = 2000 if THOROUGH else 40, psutil.Process(), []
 
+    def open_files():
+        """Take the least of several counts, because a thread opens the folder of snapshot requests now and then."""
+        return min(time.sleep(0.02) or process.num_fds() for _ in range(5))
+
     class Sampler(Observer):
         def saved(self, iteration):
             if iteration in (saves // 4, saves):
                 gc.collect()
-                samples.append((process.num_fds(), threading.active_count(), tracemalloc.get_traced_memory()[0]))
+                samples.append((open_files(), threading.active_count(), tracemalloc.get_traced_memory()[0]))
 
     session = small.session(small.make(tmp_path, lr=1e-4))
     session.train(steps=1)
