@@ -87,7 +87,8 @@ def test_each_save_shows_its_own_step(ckpt, tmp_path, make):
 def test_one_pickle_is_interpreted_for_a_whole_run(ckpt, tmp_path, monkeypatch, make):
     original, calls = reader.load_zip, []
     monkeypatch.setattr(reader, "load_zip", lambda *given: calls.append(1) or original(*given))
-    found = listed(ckpt, make(tmp_path, 1, 2, 3, 4))
+    (folder := tmp_path / "experiment_2026").mkdir()  # its number might be a step
+    found = listed(ckpt, make(folder, 1, 2, 3, 4))
     assert (len(found), len(calls)) == (4, 1)
     assert [each["loss"] for each in found.values()] == [
         1 / step if make is trainer_run else None for step in (1, 2, 3, 4)

@@ -247,15 +247,16 @@ def _stored_at(location: Location) -> RunCheckpoint:
 
 def _as_one(folder: Path, names: list[str], found: list[RunCheckpoint]) -> RunCheckpoint | None:
     """Return a folder as one checkpoint if it is one, such as checkpoint-500. `found` is all that lies in it."""
+    # A folder that holds a run of its own is no checkpoint, whatever its name. To check the name may take a reading.
+    inner = [(each, each.numbering) for each in found if each.numbering]
+    if len({(each.path.parent, its.series) for each, its in inner}) < len(inner):
+        return None
     numbering = _folder_numbering(folder, names, found)
     is_marked = any(name in (TRAINER_STATE, "saved_model.pb") or _DCP_FILE.fullmatch(name) for name in names)
     if not found or not (numbering or is_marked):
         return None
-    # A folder that holds a run of its own is no checkpoint, whatever its name.
-    inner = [(each, each.numbering) for each in found if each.numbering]
-    series = {(each.path.parent, its.series) for each, its in inner}
     own = numbering.counters if numbering else None
-    if len(series) < len(inner) or any(its.counters != own and its.is_explicit for _, its in inner):
+    if any(its.counters != own and its.is_explicit for _, its in inner):
         return None
     if any(each.path.parent.name.endswith(BACKUPS) for each in found if each.path != folder):
         return None
