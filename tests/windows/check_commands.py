@@ -52,18 +52,19 @@ def test_each_file_command(ckpt, model, tmp_path):
     assert {name.replace("顔", "tiny"): content for name, content in stored(model).items()} == original
 
 
-def test_a_pytorch_run_is_converted_listed_and_pruned(ckpt, tmp_path):
+def test_a_pytorch_run_is_converted_listed_and_pruned(ckpt, model, tmp_path):
     source, single, folder = PYTORCH_FILE, tmp_path / "顔.safetensors", tmp_path / "run"
     ckpt("convert", source, single)
+    ckpt("convert", single, tmp_path / "back.pt")
+    ckpt("diff", source, tmp_path / "back.pt")
     folder.mkdir()
-    for step in (1, 2, 3):
-        ckpt("convert", single, folder / f"顔_{step}.pt")
-    ckpt("diff", source, folder / "顔_1.pt")
+    for step in (21, 22, 23):
+        ckpt("edit", model, "--iteration", step, "--output", folder / f"顔_{step}.pt")
     ckpt("prune", folder, "--run", "--keep-last", 2, "--strip-optimizers", "--apply")
     listed = json.loads(ckpt("ls", folder, "--verify", "--json").out)["checkpoints"]
     assert [bool(each["optimizer_bytes"]) for each in listed] == [False, True, True]
     ckpt("prune", folder, "--run", "--keep-last", 1, "--apply")
-    assert [path.name for path in folder.glob("*.pt")] == ["顔_3.pt"]
+    assert [path.name for path in folder.glob("*.pt")] == ["顔_23.pt"]
 
 
 def test_a_hugging_face_folder_is_named_by_a_backslash_and_cast_in_place(ckpt, tmp_path):
