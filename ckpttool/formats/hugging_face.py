@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import PureWindowsPath
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -50,10 +50,20 @@ WEIGHT_FILES = re.compile(
 )
 """Weights in any of the formats that a repository of the hub may offer, and the indexes of their shards."""
 
+BLOBS, _SNAPSHOTS = "blobs", "snapshots"
+"""The two halves of a repository in the hub's cache: files named by their hashes, and links to them by name."""
+
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _SHOWN_STATE = ("epoch", "max_steps", "best_metric", "best_model_checkpoint")
 
 log = logging.getLogger(__name__)
+
+
+def cached_repository(folder: Path) -> Path | None:
+    """Return the repository in the hub's cache whose blobs or snapshots hold this folder, if there is one."""
+    halves = (BLOBS, _SNAPSHOTS)
+    repositories = (each.parent for each in (folder, *folder.parents) if each.name in halves)
+    return next((each for each in repositories if all((each / half).is_dir() for half in halves)), None)
 
 
 def config_with_dtype(source: Source, dtype: str) -> bytes:

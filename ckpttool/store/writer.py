@@ -13,6 +13,7 @@ import numpy as np
 from ckpttool.checkpoint import Checkpoint, Part
 from ckpttool.divergence import divergence_test
 from ckpttool.errors import InputError, WorkError
+from ckpttool.formats.hugging_face import cached_repository
 from ckpttool.formats.source import Content, read_only, real_path, stop_holding
 from ckpttool.store.history import (
     BEST,
@@ -340,8 +341,5 @@ class Writer:
 
 def _refuse_hub_cache(location: Location) -> None:
     """Refuse to change Hugging Face's cache, from which every program would get the changed model as the hub's own."""
-    folder = real_path(location.prefix.folder)
-    halves = ("snapshots", "blobs")  # of a repository in the cache: links by name, and the files that they lead to
-    repositories = (each.parent for each in (folder, *folder.parents) if each.name in halves)
-    if any(all((repository / half).is_dir() for half in halves) for repository in repositories):
+    if cached_repository(real_path(location.prefix.folder)):
         raise read_only(location.path, "a model in Hugging Face's cache")

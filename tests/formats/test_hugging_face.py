@@ -259,6 +259,15 @@ def test_what_is_not_copied(ckpt, hub, out, tmp_path, monkeypatch):
     assert "more than 3 small files" in ckpt("convert", hub, tmp_path / "other", code=2).err
 
 
+@pytest.mark.parametrize("place", ["clone", "models--a--b/snapshots/abc"])
+def test_a_link_into_other_blobs_is_not_copied(ckpt, tmp_path, out, place):
+    write(tmp_path, {"models--a--b/blobs/0": "x", "models--c--d/blobs/0": "private", "models--c--d/snapshots/0": "x"})
+    hub = pretrained(tmp_path / place, FORMS[0])
+    (hub / "notes.txt").symlink_to(tmp_path / "models--c--d/blobs/0")
+    assert "notes.txt" in ckpt("convert", hub, out).err
+    assert "notes.txt" not in files(out)
+
+
 def test_nothing_is_written_through_a_linked_subfolder(ckpt, hub, out, tmp_path):
     (elsewhere := tmp_path / "elsewhere").mkdir()
     out.mkdir()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ckpttool import limits
 from ckpttool.errors import InputError
-from ckpttool.formats.hugging_face import MODEL_FILES, MODULES, WEIGHT_FILES, module_folders
+from ckpttool.formats.hugging_face import BLOBS, MODEL_FILES, MODULES, WEIGHT_FILES, cached_repository, module_folders
 from ckpttool.formats.source import Source, list_folder, read_errors, real_path
 from ckpttool.store.transaction.commit import pending_changes, visible_files
 from ckpttool.store.transaction.entry_folders import RECORD_FILE
@@ -29,11 +29,13 @@ def small_files(prefix: Prefix, weights: Collection[Path]) -> list[str]:
     """
     folder, listing = prefix.folder, visible_files(prefix.folder)
     home, stores = real_path(folder), {real_path(path).parent for path in weights}
+    if repository := cached_repository(home):
+        stores.add(real_path(repository / BLOBS))
 
     def is_own(path: Path) -> bool:
         """A cloned folder may link to any file of its user, which a copy would give away. The hub's cache links too."""
         real = real_path(path)
-        return real.is_relative_to(home) or real.parent in stores or real.parent.name == "blobs"
+        return real.is_relative_to(home) or real.parent in stores
 
     # A save that is committed but not yet in place may have files for subfolders that do not exist yet.
     names = [prefix.name(suffix) for suffix in pending_changes(prefix) if suffix.count(BESIDE) > 1]

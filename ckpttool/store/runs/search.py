@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ckpttool.errors import DamageCode, DamageError, InputError
-from ckpttool.formats.hugging_face import OPTIMIZER, TRAINER_STATE
+from ckpttool.formats.hugging_face import BLOBS, OPTIMIZER, TRAINER_STATE, cached_repository
 from ckpttool.formats.leras import LERAS
 from ckpttool.formats.leras.file_names import BACKUPS
 from ckpttool.formats.source import read_errors
@@ -174,7 +174,7 @@ class _Search:
 
 def _is_hub_blobs(folder: Path) -> bool:
     """Return whether this is where Hugging Face's cache keeps a repository's files, named by their hashes."""
-    return folder.name == "blobs" and (folder.parent / "snapshots").is_dir()
+    return folder.name == BLOBS and cached_repository(folder) == folder.parent
 
 
 def _is_passed_over(parent: Path, name: str) -> bool:
