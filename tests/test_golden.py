@@ -1,4 +1,4 @@
-"""Stored files keep opening: those that the first release wrote are in golden/v1."""
+"""Stored files keep opening: those of release 0.1 are in golden/v1, and what 0.2 added is in golden/v2."""
 
 import hashlib
 import json
@@ -11,6 +11,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from ckpttool import load_model, open_checkpoint
+from ckpttool.segments import TrainingRecord
+from ckpttool.store.transaction.entry_folders import StoredScore, read_record
 from tests.helpers import exact, stored, unpickle
 
 GOLDEN = Path(__file__).parent / "golden/v1"
@@ -27,6 +29,11 @@ def checkout(tmp_path, monkeypatch):
     for age, path in enumerate(sorted(tmp_path.rglob("*"))):
         os.utime(path, (2e9 - age, 2e9 - age))
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def v2(tmp_path):
+    return shutil.copytree(GOLDEN.with_name("v2"), tmp_path / "v2")
 
 
 def digest(arrays):
@@ -102,3 +109,30 @@ def test_the_history_is_listed(ckpt):
 def test_an_entry_is_restored_and_the_history_carries_on(ckpt, ref):
     ckpt("restore", "folder", ref)
     assert (state("folder"), state("folder@s3")) == (BEFORE, NOW)
+
+
+@pytest.mark.parametrize("form", ["trained", "trained@best", "trained.safetensors"])
+def test_a_trained_model_keeps_its_training_record(ckpt, v2, form):
+    found = open_checkpoint(v2 / form)
+    assert [(each.first, each.last) for each in TrainingRecord.of(found).segments] == [(2, 3), (4, 6)]
+    assert found.loss_history.values.tolist() == unpickle(v2 / "trained/gold_SAEHD_data.dat")["loss_history"]
+    assert json.loads(ckpt("verify", v2 / form, "--json").out) == {"ok": True, "findings": []}
+
+
+def test_the_best_save_keeps_its_score(v2):
+    record = read_record(v2 / "trained/gold_SAEHD_ckpt/history/s4-best")
+    assert (record.label, record.score) == ("best", StoredScore(0.3321033641695976, "39f3cc8c173ae81f"))
+
+
+def test_an_interrupted_rename_is_finished(ckpt, v2):
+    ckpt("snapshot", model := v2 / "renaming")
+    assert {path.name.partition("_")[0] for path in model.iterdir() if path.is_file()} == {"silver"}
+    assert {path.stem.removeprefix("silver_SAEHD_"): digest(unpickle(path)) for path in model.glob("*.npy")} == NOW[
+        "parts"
+    ]
+
+
+def test_an_interrupted_cast_of_a_folder_is_finished(ckpt, v2):
+    ckpt("snapshot", model := v2 / "casting")
+    assert exact(load_file(model / "model.safetensors")) == exact({"w": np.arange(6, dtype="f2").reshape(2, 3)})
+    assert json.loads((model / "config.json").read_bytes())["dtype"] == "float16"
