@@ -13,22 +13,25 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import psutil
 from long_history import MAKE_MODEL, ROWS
 from measure import run, spread
-from playwright.sync_api import Browser, Page, sync_playwright
+from playwright.sync_api import Browser, sync_playwright
 from training import drawn_faces, new_model
 
 import ckpttool
 from ckpttool.train.live_previews import LivePreviews
+from ckpttool.web.subject import Subject
 
 TINY = ("resolution=64", "ae_dims=32", "e_dims=8", "d_dims=8", "d_mask_dims=4", "batch_size=2")
-WARM_UP = 2
+MODES = ("no server", "closed page", "open page")
+WARM_UP = 2  # steps, and previews, that include one-time work
+PREVIEWS = 2  # that are timed
+SETTLING_SECONDS = 2  # for a tab to open or close
 FASTER = 50  # how much faster the page's timers run while its memory is followed
-REQUESTS_A_SECOND = 2  # of a page at normal speed
 
 
 class Steps(ckpttool.Observer):
@@ -45,8 +48,15 @@ class Steps(ckpttool.Observer):
             time.sleep(0.25)
 
 
+class KeptSubject:
+    """Takes a server's place in `Session.train`, so that real servers can come and go during one run."""
+
+    def show(self, subject: Subject) -> None:
+        self.subject = subject
+
+
 @contextmanager
-def training(session: ckpttool.Session, server: ckpttool.PageServer | None) -> Iterator[Steps]:
+def training(session: ckpttool.Session, server: ckpttool.PageServer | KeptSubject) -> Iterator[Steps]:
     with ThreadPoolExecutor(1) as thread:
         outcome = thread.submit(session.train, server=server, observer=(steps := Steps()), save_every=10**9, keep=0)
         outcome.add_done_callback(lambda _: steps.ends.extend([0] * 10**6))  # so that nobody waits for a failed run
@@ -58,56 +68,73 @@ def training(session: ckpttool.Session, server: ckpttool.PageServer | None) -> I
             outcome.result()
 
 
-def server_seconds() -> float:
-    """Return the processor time that the server's thread has used."""
-    ids = [thread.native_id for thread in threading.enumerate() if thread.name == "page"]
-    return sum(each.user_time + each.system_time for each in psutil.Process().threads() if each.id in ids)
+def processor_seconds() -> tuple[float, float]:
+    """Return the processor time that the browser's processes and the server's thread have used."""
+    own, ids = psutil.Process(), [thread.native_id for thread in threading.enumerate() if thread.name == "page"]
+    browser = sum(sum(each.cpu_times()[:2]) for each in own.children(recursive=True))
+    return browser, sum(each.user_time + each.system_time for each in own.threads() if each.id in ids)
 
 
 def speed(work: Path, browser: Browser, options: tuple[str, ...], rounds: int, seconds: float) -> None:
-    faces, drawings = drawn_faces(work), []
+    """Print what a page costs, in two parts, because previews are rare and the machine's speed drifts meanwhile.
+
+    The time in previews is measured directly. The steps between previews are compared in short turns of one run.
+    """
+    faces, drawings, run_shown = drawn_faces(work), [], KeptSubject()
     session = ckpttool.Session(new_model(work, *options), src=faces / "src", dst=faces / "dst")
 
     def timed_draw(*arguments: object, draw=LivePreviews._draw) -> bytes:
         start, png = time.perf_counter(), draw(*arguments)
-        drawings.append(time.perf_counter() - start)
+        drawings.append((start, time.perf_counter()))
         return png
 
     LivePreviews._draw = timed_draw
 
-    def wait_for_preview(tab: Page) -> None:
-        count = len(drawings)
-        while len(drawings) == count:
-            tab.wait_for_timeout(250)
-
-    def measure(mode: str) -> tuple[float, float, float]:
-        """Return the steps a second, and the shares of the time in previews and in the server's thread."""
-        with (
-            nullcontext() if mode == "no server" else ckpttool.PageServer() as server,
-            training(session, server) as steps,
-        ):
-            # Previews are rare and long, so an open page is timed from just after one to just after another.
-            if tab := browser.new_page() if mode == "open page" else None:
+    @contextmanager
+    def in_mode(mode: str) -> Iterator[None]:
+        with ExitStack() as stack:
+            if mode != "no server":
+                (server := stack.enter_context(ckpttool.PageServer())).show(run_shown.subject)
+            if mode == "open page":
+                tab = stack.enter_context(browser.new_page())
                 tab.goto(server.url)
-                wait_for_preview(tab)
-            steps.wait_for(first := len(steps.ends) + 1)
-            drawn, served = len(drawings), server_seconds()
-            time.sleep(seconds)
-            if tab:
-                wait_for_preview(tab)
-            steps.wait_for(last := len(steps.ends) + 1)
-            took, drawing, serving = steps.ends[last - 1] - steps.ends[first - 1], drawings[drawn:], server_seconds()
-            if tab:
-                tab.close()
-        return (last - first) / took, sum(drawing) / took, (serving - served) / took
+                tab.wait_for_selector("#sheet", timeout=300_000)
+            time.sleep(SETTLING_SECONDS)
+            yield
 
-    modes = ("no server", "closed page", "open page")
-    results = [{mode: measure(mode) for mode in modes} for _ in range(rounds)]
+    def steps_a_second(mode: str) -> float:
+        with in_mode(mode):
+            steps.wait_for(first := len(steps.ends) + 1)
+            time.sleep(seconds)
+            steps.wait_for(last := len(steps.ends) + 1)
+        start, end = steps.ends[first - 1], steps.ends[last - 1]
+        return (last - first) / (end - start - sum(stop - begin for begin, stop in drawings if start <= begin < end))
+
+    def after_previews(count: int) -> tuple[float, ...]:
+        while len(drawings) < count:
+            time.sleep(0.25)
+        return drawings[count - 1][1], sum(stop - begin for begin, stop in drawings[:count]), *processor_seconds()
+
+    with training(session, run_shown) as steps:
+        with in_mode("open page"):
+            before, after = after_previews(WARM_UP), after_previews(WARM_UP + PREVIEWS)
+        took, drawing, browsing, serving = (late - early for early, late in zip(before, after, strict=True))
+        # Each mode takes each place in a round equally often.
+        results = [{mode: steps_a_second(mode) for mode in MODES[n % 3 :] + MODES[: n % 3]} for n in range(rounds)]
+
     print(f"{'A tiny' if options else 'The default'} SAEHD on {session.engine}, {session.device}")
-    for mode in modes:
-        rate, drawing, serving = map(statistics.median, zip(*(each[mode] for each in results), strict=True))
-        percent = spread([100 * each[mode][0] / each["no server"][0] for each in results])
-        print(f"  {mode:<12}{rate:7.3f} steps/s, {percent}% of no server; drawing {drawing:.2%}, serving {serving:.2%}")
+    print(f"  an open page gets a preview every {took / PREVIEWS:.1f} s, which takes {drawing / took:.2%} of the time")
+    print(f"  its browser uses {browsing / took:.2%} of one core, and the server's thread {serving / took:.2%}")
+    print(f"  together that is {(drawing + (browsing + serving) / os.cpu_count()) / took:.2%} of the machine's time")
+    for mode in MODES:
+        left = 1 - drawing / took if mode == "open page" else 1
+        rates = [left * each[mode] for each in results]
+        percents = [100 * rate / each["no server"] for rate, each in zip(rates, results, strict=True)]
+        error = statistics.stdev(percents) / rounds**0.5
+        print(
+            f"  {mode:<12}{statistics.median(rates):7.3f} steps/s, {spread(percents)}% of no server; "
+            f"mean {statistics.mean(percents):.2f} with a standard error of {error:.2f}"
+        )
 
 
 def long_history(work: Path, browser: Browser, seconds: float) -> None:
@@ -131,20 +158,20 @@ def long_history(work: Path, browser: Browser, seconds: float) -> None:
             tools.send("HeapProfiler.collectGarbage")
             metrics = {each["name"]: each["value"] for each in tools.send("Performance.getMetrics")["metrics"]}
             print(
-                f"  after the requests of {tab.evaluate('asked') / REQUESTS_A_SECOND / 60:4.0f} minutes: "
+                f"  after {tab.evaluate('asked'):6,} requests: "
                 f"the page has {metrics['JSHeapUsedSize'] / 1e6:.2f} MB of heap and {metrics['Nodes']:.0f} nodes"
             )
         tab.close()
 
 
-def main(work: Path, options: tuple[str, ...] = (), rounds: int = 3, seconds: float = 60) -> None:
+def main(work: Path, options: tuple[str, ...] = (), rounds: int = 12, seconds: float = 6) -> None:
     with sync_playwright() as playwright:
         program = shutil.which(os.environ.get("CHROMIUM") or "chromium")
         browser = playwright.chromium.launch(executable_path=program, args=["--disable-gpu"])
         speed(work, browser, options, rounds, seconds)
-        long_history(work, browser, 4 * seconds)
+        long_history(work, browser, 30 * seconds)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        main(Path(folder), TINY, rounds=1, seconds=10)
+        main(Path(folder), TINY, rounds=3, seconds=1)
