@@ -186,6 +186,7 @@ class RunControl:
         """Note that a model is about to take its first step, perhaps after a rollback."""
         self._placement, self._history = live.placement, live.loss_history()
         self._step_ends.clear()
+        self.previews.forget_after(live.iteration)
         self._changes = tuple(Mark(each.first, "change") for each in live.monitor.record.segments[1:])
         with self._lock:
             self._marks = tuple(each for each in self._marks if each.kind != "save" or each.iteration <= live.iteration)

@@ -20,7 +20,7 @@ MAX_FACES = 1_000_000
 
 # Training waits while a preview is drawn. These are the shares of the time that drawing may take: to bring a picture
 # up to date, which a page keeps asking for, and to draw another view or other faces, which a person is waiting for.
-_REFRESH_SHARE, _NEW_SHARE = 0.02, 0.25
+_REFRESH_SHARE, _NEW_SHARE = 0.015, 0.25
 _MAX_CACHED = 8
 _MAX_SAVES, _MAX_SAVES_BYTES = 64, 64 << 20
 
@@ -46,8 +46,7 @@ class LivePreviews:
         self.requests: Requests[tuple[str, int], Picture] = Requests()
         self._pictures: dict[tuple[str, int], Picture] = {}
         self._batch: tuple[int, Batch] | None = None
-        # The shorter of the last two drawings counts, because the first includes one-time work.
-        self._durations = deque([0.0], maxlen=2)
+        self._durations = deque([0.0, 0.0], maxlen=2)  # of the last two drawings
         self._drawn_at = 0.0
         self._failed: tuple[str, int] | None = None  # a page keeps asking for it, as for a picture to refresh
 
@@ -76,6 +75,10 @@ class LivePreviews:
         """Return the last picture that was drawn for such a request, if it is still kept. This draws nothing."""
         return self._pictures.get((view, faces))
 
+    def forget_after(self, iteration: int) -> None:
+        """In the thread that trains: drop the pictures of weights that a rollback has undone."""
+        self._pictures = {key: each for key, each in self._pictures.items() if each.iteration <= iteration}
+
     def serve(self, live: LiveModel) -> None:
         """In the thread that trains: draw at most one waiting picture, if training has had its share of time."""
         if not self.requests:
@@ -83,7 +86,9 @@ class LivePreviews:
         tried = {*self._pictures, self._failed}
         key = min(self.requests.waiting(), key=tried.__contains__)
         share = _REFRESH_SHARE if key in tried else _NEW_SHARE
-        if (started := time.monotonic()) < self._drawn_at + min(self._durations) * (1 / share - 1):
+        # A drawing that was far slower than the one before included one-time work, or the process was suspended.
+        before, last = self._durations
+        if (started := time.monotonic()) < self._drawn_at + min(last, 2 * before) * (1 / share - 1):
             return
         future = self.requests.take(key)
         try:

@@ -108,7 +108,20 @@ def test_a_preview_that_keeps_failing_gets_no_more_time_than_one_that_works(monk
         previews.request()
         previews.serve(SimpleNamespace(iteration=1))
         clock.now += 1
-    assert (clock.now - steps) / clock.now == pytest.approx(0.02, abs=0.002)
+    assert (clock.now - steps) / clock.now == pytest.approx(0.015, abs=0.002)
+
+
+def test_a_rollback_drops_the_previews_of_the_weights_that_it_undid(tmp_path, monkeypatch, drawing_at_once):
+    monkeypatch.setattr(scripted.Scripted, "pushes", pushes := {60: 2})
+    monkeypatch.setattr(live_previews.LivePreviews, "_draw", lambda *_: b"png")
+    session = scripted.session(scripted.make(tmp_path))
+    (previews := session.control.previews).views = ("plain", "masked")
+    script = Script(
+        {30: previews.request, 40: session.control.save, 65: lambda: previews.request("masked"), 70: pushes.clear}
+    )
+    session.train(until=190, on_collapse="rollback", observer=script, background=False)
+    assert script.results[65].result(0).iteration == 65
+    assert (previews.newest(), previews.newest("masked")) == (Picture(30, b"png"), None)
 
 
 def test_a_request_neither_ends_a_run_on_a_full_disk_nor_takes_the_room_of_its_next_save(tmp_path, monkeypatch):

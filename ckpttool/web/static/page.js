@@ -45,6 +45,9 @@ async function ask(route, parameters = {}, { method, signal } = {}) {
   return response;
 }
 
+// A run with slow steps has less news, and probably shares its processor with this browser, so it is asked less often.
+const slowness = () => Math.min(Math.max(1 / (run?.steps_per_second || 1), 1), 3);
+
 // Calls `step` again and again while the tab is visible. Returns a function that abandons a step and begins the next.
 function repeat(pause, step) {
   let timer, controller;
@@ -58,7 +61,7 @@ function repeat(pause, step) {
     } catch (error) {
       if (!signal.aborted && !isLost) console.warn(error); // the status loop reports a lost connection
     }
-    if (!signal.aborted) timer = setTimeout(restart, pause);
+    if (!signal.aborted) timer = setTimeout(restart, pause * slowness());
   }
   document.addEventListener("visibilitychange", restart);
   return restart;
