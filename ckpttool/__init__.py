@@ -9,7 +9,7 @@ private.
 
 import lazy_loader
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 
 # The public names are listed in __init__.pyi. Each is imported on first use, to keep start-up fast.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
