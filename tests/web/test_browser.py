@@ -101,6 +101,16 @@ def test_the_page_follows_a_run_and_each_button_does_what_it_says(tab, model):
     assert all(url.removeprefix("blob:").startswith(client.url.partition("?")[0]) for url in tab.requests)
 
 
+def test_the_curves_mark_the_save_of_an_earlier_run(tab, model):
+    saved = Session(model, **FACE_PATHS).train(steps=1).iteration
+    with training(Session(model, **FACE_PATHS), pause=0.3) as client:
+        tab.goto(client.url)
+        expect(mark := tab.locator(".mark.save").first).to_have_attribute("d", re.compile("M"))
+        label, path = mark.evaluate("mark => [mark.closest('.chart').ariaLabel, mark.getAttribute('d')]")
+        (first, last), place = map(int, re.findall(r"\d+", label)), float(path[1:].split()[0]) / 1000
+        assert first - 0.5 + place * (last - first + 1) == pytest.approx(saved)
+
+
 def test_a_lost_link_comes_back_and_a_hidden_tab_asks_nothing_but_learns_of_the_end(tab, tmp_path):
     with training(small.session(steady_model(tmp_path))) as client:
         tab.goto(client.url)

@@ -329,18 +329,21 @@ const iterationsShown = () => charts.last - charts.first + 1;
 const iterationAt = (fraction) => Math.min(charts.first + Math.floor(fraction * iterationsShown()), charts.last);
 
 function showCurves() {
-  const { curves, marks = [] } = charts;
+  const { curves } = charts;
+  // The run reports its own saves. Those of earlier runs are known by their previews.
+  const saves = (model?.saves ?? []).filter((iteration) => charts.first <= iteration && iteration <= charts.last);
+  const marks = [...(charts.marks ?? []), ...saves.map((iteration) => ({ iteration, kind: "save" }))];
   fill($("curves"), curves.length, () => curves.map((_, number) => newCurve(number)));
   for (const kind of MARKS) $("losses").querySelector(`.legend .${kind}`).hidden = !marks.some((each) => each.kind === kind);
   if (!curves.length) return;
   const [first, last] = charts.whole;
   for (const button of $("ranges").children) button.hidden = Number(button.value) > last - first;
   $("span").textContent = "first" in range ? `${count(charts.first)} to ${count(charts.last)}` : "Drag to zoom";
-  curves.forEach((curve, number) => drawCurve($("curves").children[number], curve));
+  curves.forEach((curve, number) => drawCurve($("curves").children[number], curve, marks));
   showPointer();
 }
 
-function drawCurve(article, { title, chart }) {
+function drawCurve(article, { title, chart }, marks) {
   const part = (selector) => article.querySelector(selector);
   part("h3").textContent = title;
   part(".chart").ariaLabel = `${title} from iteration ${count(charts.first)} to ${count(charts.last)}`;
@@ -355,7 +358,7 @@ function drawCurve(article, { title, chart }) {
     ),
   );
   for (const kind of MARKS) {
-    const places = charts.marks.filter((each) => each.kind === kind).map((each) => each.iteration - charts.first + 0.5);
+    const places = marks.filter((each) => each.kind === kind).map((each) => each.iteration - charts.first + 0.5);
     const strokes = places.map((place) => `M${(GRID * place) / iterationsShown()} ${GRID}V${kind === "save" ? 0.95 * GRID : 0}`);
     part(`.mark.${kind}`).setAttribute("d", strokes.join(""));
   }
