@@ -52,7 +52,8 @@ def family_for(checkpoint: Checkpoint, given: AnyFamily | None) -> type[Family]:
     """
     if checkpoint.family is None:
         raise InputError(
-            "these are tensors without a model's options, so no model can be built.", remedy="Give the whole model."
+            "these are tensors without a model's options, so no model can be built.",
+            remedy="Give the whole model. ckpt builds only DeepFaceLab's models and those written with ckpttool.nn.",
         )
     family = require_family(given) if given else family_of(checkpoint)
     if family is None and (given := os.environ.get("CKPT_FAMILY")):

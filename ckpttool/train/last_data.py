@@ -19,7 +19,7 @@ from ckpttool.formats.source import real_path
 from ckpttool.segments import TrainingRecord
 from ckpttool.store import Location
 from ckpttool.user_cache import UserCache, name_for
-from ckpttool.verification.remedies import command_line
+from ckpttool.verification.remedies import command_line, quoted
 
 _FLAGS = ("--src", "--dst", "--data")
 _CACHE = UserCache("runs", version=b"2", max_files=1000)
@@ -69,7 +69,7 @@ def last_data(location: Location, stored: Checkpoint) -> list[Path | None]:
             f"{location.path}: this is not the model that last trained here, so give its data. "
             f"To take the same data anyway: `{command_line('resume-train', location, *words)}`"
         )
-    log.warning("Using the data of this model's last run: `%s`", " ".join(words))
+    log.warning("Using the data of this model's last run: `%s`", " ".join(map(quoted, words)))
     return [Path(given[flag]) if flag in given else None for flag in _FLAGS]
 
 

@@ -44,7 +44,7 @@ def command_line(command: str, location: Location, *arguments: str) -> str:
         stem = location.full_name
         model = [f"--model={stem}"] if stem.startswith("-") else ["--model", stem]
     words = ["ckpt", command, f".{os.sep}{path}" if path.startswith("-") else path, *model, *arguments]
-    return " ".join(map(_quoted, words))
+    return " ".join(map(quoted, words))
 
 
 def _replace_remedies(findings: list[Finding], remedy: Callable[[Finding], str]) -> list[Finding]:
@@ -101,7 +101,8 @@ def _after_collapse(location: Location, checkpoint: Checkpoint) -> str:
     return f"No copy from before is kept here. Put back one of your own; `{clip}` makes another collapse less likely."
 
 
-def _quoted(word: str) -> str:
+def quoted(word: str) -> str:
+    """Return a word as it must be typed in the system's shell."""
     if os.name != "nt":
         return shlex.quote(word)
     return word if shlex.quote(word.replace("\\", "/")) == word.replace("\\", "/") else f'"{word}"'

@@ -31,7 +31,7 @@ def test_a_model_remembers_its_data_outside_its_folder(ckpt, own, tmp_path, monk
 
     monkeypatch.chdir(tmp_path)
     for path in (own, own.with_name("m.safetensors")):
-        assert f"last run: `--data {own.parent / 'data.npz'}`" in ckpt("resume-train", path, "--steps", 1).err
+        assert f"last run: `--data '{own.parent}/data.npz'`" in ckpt("resume-train", path, "--steps", 1).err
     assert not any(b"data.npz" in path.read_bytes() for path in own.parent.rglob("*") if path.is_file())
     ckpt("resume-train", shutil.copytree(own, "shared"), "--steps", 1, code=2)
 
